@@ -1,0 +1,239 @@
+"""The command line."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tqdm import tqdm
+
+from . import __version__
+from .engine import demo
+from .engine.dataset.caption_set import CaptionSet, describe
+from .engine.errors import TagloomError, suggestion
+from .engine.files import numbered, typed_path
+from .engine.runs.run import Run
+from .engine.runs.setup import check_unused, create_run, plan_job
+from .engine.runs.worker import Worker
+from .engine.settings import CAPTION_GROUPS, SETTINGS, Setting, TrainSettings, read_config, schema
+
+Values = dict[str, Any]
+
+OUT = Setting("out", str, None, "A new folder for the run. The result is named after it.")
+EPOCH = Setting("epoch", int, 0, "The first epoch to show. Epochs count from 0.", 0, 10**12)
+EPOCHS = Setting("epochs", int, None, "How many epochs to show. Default: 1.", 1, 10**6)
+JSON = Setting("json", bool, False, "Print one JSON object a line.")
+CONFIG = Setting("config", str, None, "A YAML file of settings. Flags win over it.")
+_CONFIG_KEYS = SETTINGS | {setting.name: setting for setting in (OUT, EPOCH, JSON)}
+
+
+def captions(values: Values) -> None:
+    """Show the captions exactly as training will use them."""
+    caption_set = CaptionSet.from_settings(values).accepted()
+    _warn(caption_set)
+    draws = caption_set.preview(values.get("epoch", 0), values.get("epochs") or 1)
+    lines = (draw.to_json() for draw in draws) if values.get("json") else describe(draws)
+    sys.stdout.writelines(line + "\n" for line in lines)
+
+
+def train(values: Values) -> None:
+    """Train a LoRA or a full fine-tune."""
+    settings = TrainSettings.pick(values)
+    if not values.get("out"):
+        raise TagloomError("No run folder is set. Add --out with the name of a new folder.")
+    check_unused(folder := typed_path(values["out"]))
+    caption_set = CaptionSet.from_settings(values)
+    with _counter("Checking images") as counter:
+        job = plan_job(caption_set, settings, counter=counter)
+    _warn(job.captions)
+    _follow(create_run(folder, job))
+
+
+def resume(values: Values) -> None:
+    """Go on with a run from its last saved state."""
+    _follow(Run(typed_path(values["run"])))
+
+
+def ui(values: Values) -> None:
+    """Open the tab in a browser, without a webui."""
+    from .ui.standalone import serve
+
+    serve(values.get("port"), values.get("runs"))
+
+
+def run_demo(values: Values) -> None:
+    """Train a tiny model on a drawn dataset: offline, and in a minute on a CPU."""
+    folder = typed_path(values.get("out") or next(p for p in numbered(Path(), "tagloom-demo") if not p.exists()))
+    data, model, run = folder / "data", folder / "model", folder / "run"
+    if taken := [path for path in (data, model, run) if path.exists()]:
+        raise TagloomError(f"{taken[0]}: already exists, and nothing is overwritten. Pick another --out.")
+    print(f"Writing a dataset and a tiny model to {folder}", file=sys.stderr)
+    demo.write_dataset(data)
+    demo.write_model(model, values.get("family", "sd15"))
+    train(demo.SETTINGS | {"data": data, "model": model, "out": run, "log_captions": True})
+    print(
+        f"The model has random weights, so it draws only noise. Every other part is the real thing.\n"
+        f"  Images and captions:   {data}\n"
+        f"  What each step taught: {Run(run).caption_log}\n"
+        f'Next, try:  tagloom captions "{data}" --shuffle_tags --epochs 2    or:  tagloom ui'
+    )
+
+
+def _warn(caption_set: CaptionSet) -> None:
+    for warning in caption_set.dataset.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+
+
+@contextmanager
+def _counter(title: str) -> Iterator[Callable[[int, int], None]]:
+    with tqdm(desc=title, leave=False, delay=1) as bar:
+
+        def count(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        yield count
+
+
+def _follow(run: Run) -> None:
+    with Worker(run) as worker:
+        try:
+            _show_progress(worker)
+        except KeyboardInterrupt:
+            print("Saving and stopping. Press Ctrl-C again to end at once.", file=sys.stderr)
+            worker.stop()
+            try:
+                _show_progress(worker)
+            except KeyboardInterrupt:
+                worker.kill()
+                raise
+        progress = worker.poll()
+    if progress.status == "stopped":
+        print(f'{progress.describe()} Go on with: tagloom resume "{run.folder}"')
+        sys.exit(130)
+    print(f"{progress.describe()} The result is {run.result}")
+
+
+def _show_progress(worker: Worker) -> None:
+    noted = len(worker.poll().notes)
+    interval = 0.1 if sys.stderr.isatty() else 5  # a log file keeps every redraw
+    with tqdm(bar_format="{percentage:3.0f}%|{bar:20}| {desc}", leave=False, mininterval=interval, miniters=0) as bar:
+        for progress in worker.follow():
+            for note in progress.notes[noted:]:
+                bar.write(note, file=sys.stderr)
+            noted, bar.total, bar.desc = len(progress.notes), progress.total, progress.describe()
+            bar.update(progress.done - bar.n)
+
+
+_CAPTION_FLAGS = [*schema(*CAPTION_GROUPS).values(), CONFIG]
+_DATA = ("data", "?", SETTINGS["data"].help)
+# For each command: what runs it, its positional argument, and its flags.
+COMMANDS: dict[str, tuple[Callable[[Values], None], tuple[str, str | None, str] | None, list[Setting]]] = {
+    "captions": (captions, _DATA, [EPOCH, EPOCHS, JSON, *_CAPTION_FLAGS]),
+    "train": (train, None, [OUT, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
+    "resume": (resume, ("run", None, "The run folder."), []),
+    "ui": (
+        ui,
+        None,
+        [
+            Setting("port", int, None, "Default: the first free port from 7860.", 1, 65535),
+            Setting("runs", str, None, "Where run folders go. Default: tagloom-runs in your home folder."),
+        ],
+    ),
+    "demo": (
+        run_demo,
+        None,
+        [
+            Setting("out", str, None, "Default: tagloom-demo."),
+            Setting("family", str, "sd15", "The tiny model's kind.", choices=demo.FAMILIES),
+        ],
+    ),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TagloomError(f"{message}. See: {self.prog} --help")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tagloom", description="Train diffusion models on captions shuffled anew each epoch.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (action, positional, flags) in COMMANDS.items():
+        command = commands.add_parser(
+            name,
+            help=action.__doc__,
+            description=action.__doc__,
+            epilog="Flags take hyphens or underscores. Turn a switch off with --no_NAME or --NAME false.",
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        if positional:
+            command.add_argument(positional[0], nargs=positional[1], metavar=positional[0].upper(), help=positional[2])
+        for flag in flags:
+            default = "" if flag.default is None else f" Default: {str(flag.default).lower()}."
+            shape = "[true|false]" if flag.kind is bool else "|".join(flag.choices) or "N" * (flag.kind is not str)
+            command.add_argument(f"--{flag.name}", metavar=shape or None, help=flag.help + default)
+    return parser
+
+
+def _spell_out(arguments: Sequence[str], flags: Mapping[str, Setting]) -> Iterator[str]:
+    """Each flag as `--its_name=value`, however it was typed."""
+    rest = list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        if not argument.startswith("--") or argument in ("--help", "--version"):
+            yield argument
+            continue
+        typed, equals, value = argument[2:].partition("=")
+        name = typed.replace("-", "_")
+        if (negated := flags.get(name.removeprefix("no_"))) and name not in flags and negated.kind is bool:
+            name, value = negated.name, "false"
+        elif name not in flags:
+            raise TagloomError(f"Unknown flag --{typed}. {suggestion(name, flags) if flags else 'Leave it out.'}")
+        elif not equals and flags[name].kind is bool:
+            value = rest.pop(0) if rest and rest[0].lower() in ("true", "false", "yes", "no", "on", "off") else "true"
+        elif not equals:
+            if not rest or rest[0].startswith("--"):
+                raise TagloomError(f"--{typed} needs a value. {flags[name].help}")
+            value = rest.pop(0)
+        yield f"--{name}={value}"
+
+
+def _run(arguments: Sequence[str]) -> None:
+    flags = {flag.name: flag for flag in COMMANDS[arguments[0]][2]} if arguments[0] in COMMANDS else {}
+    typed = vars(_parser().parse_args(list(_spell_out(arguments, flags))))
+    values = {name: flags[name].parse(value) if name in flags else value for name, value in typed.items()}
+    if values.get("config"):
+        stored = read_config(typed_path(values["config"]), _CONFIG_KEYS)
+        if "steps" in values or "epochs" in values:  # both say how long; the flag replaces the file's answer
+            stored = {name: value for name, value in stored.items() if name not in ("steps", "epochs")}
+        values = stored | values
+    COMMANDS[values["command"]][0](values)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    try:
+        if arguments[0] == "worker":
+            from .engine.training.process import work
+
+            return work(Path(arguments[1]), int(arguments[2]))
+        _run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (TagloomError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    return 0

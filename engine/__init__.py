@@ -1,0 +1,1 @@
+"""Everything Tagloom does. Knows no host and no Gradio."""

@@ -1,0 +1,1 @@
+"""Captions, the recipe that redraws them each epoch, and their tokens."""

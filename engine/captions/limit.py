@@ -1,0 +1,87 @@
+"""The step that cuts captions to their length limit and to the token limit, and lays out their tokens."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..settings import CHUNK_TOKENS, LimitSettings
+from .caption import JOINER
+from .draft import Draft, Fate, Role
+from .lexicon import BARE, JOINED, Ints
+from .tokenizer import clip_tokenizer, word_cut
+
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True)
+class Limit(LimitSettings):
+    def apply(self, draft: Draft) -> None:
+        draft.close_gaps()
+        characters = np.cumsum(draft.lexicon.characters.take(draft.pieces) + len(JOINER), axis=1) - len(JOINER)
+        too_long = (characters > draft.max_lengths[:, None]) & (draft.roles != Role.MAIN)
+        draft.fates[too_long & draft.present] = Fate.CUT
+        if self.truncate == "hard":
+            self._cut_hard(draft)
+        else:
+            self._cut_between_tags(draft)
+
+    def tokens(self, draft: Draft) -> NDArray[np.int32]:
+        """Ids of shape [draw, chunk, 75], without markers. NO_TOKEN fills each chunk."""
+        lexicon, present = draft.lexicon, draft.present
+        entries = self._entries(draft)
+        lengths = lexicon.lengths.take(entries) * present
+        starts = self._starts(lengths, lengths)
+        counts = np.clip(self.max_tokens - starts, 0, lengths).ravel()
+        rows, width = len(present), -(-self.max_tokens // CHUNK_TOKENS) * CHUNK_TOKENS
+        firsts = np.cumsum(counts) - counts
+        run = np.arange(counts.sum())
+        targets = np.repeat((starts + np.arange(0, rows * width, width)[:, None]).ravel() - firsts, counts) + run
+        sources = np.repeat(lexicon.starts.take(entries).ravel() - firsts, counts) + run
+        ids = np.full(rows * width, NO_TOKEN, np.int32)
+        ids[targets] = lexicon.tokens.take(sources)
+        return ids.reshape(rows, -1, CHUNK_TOKENS)
+
+    def _cut_between_tags(self, draft: Draft) -> None:
+        lexicon = draft.lexicon
+        bare, joined = (lexicon.lengths[form].take(draft.pieces) for form in (BARE, JOINED))
+        over = np.logical_or.accumulate(self._starts(joined, bare) + bare > self.max_tokens, axis=1) & draft.present
+        long = over[:, 0] & (draft.roles[:, 0] == Role.MAIN)
+        if long.any():
+            mains = (lexicon.texts[piece] for piece in draft.pieces[long, 0])
+            draft.pieces[long, 0] = lexicon.numbers(word_cut(main, self.max_tokens) for main in mains)
+            draft.shortened |= long
+            over[long, 0] = False
+        draft.fates[over] = Fate.CUT
+
+    def _cut_hard(self, draft: Draft) -> None:
+        lexicon, entries = draft.lexicon, self._entries(draft)
+        lengths = lexicon.lengths.take(entries)
+        # A tag that loses only the comma after it is whole.
+        last_tokens = lexicon.tokens.take(lexicon.starts.take(entries) + lengths - 1)
+        spare = (entries != draft.pieces) & (last_tokens == clip_tokenizer().token_to_id(",</w>"))
+        over = np.cumsum(lengths, axis=1) - spare > self.max_tokens
+        draft.fates[over & draft.present] = Fate.CLIPPED
+        draft.shortened |= (draft.fates[:, 0] == Fate.CLIPPED) & (draft.roles[:, 0] == Role.MAIN)
+
+    @staticmethod
+    def _entries(draft: Draft) -> Ints:
+        """Flat indexes into the lexicon's tables: joined where another piece follows, bare at the end."""
+        entries = draft.pieces.copy()
+        entries[:, :-1] += draft.present[:, 1:] * len(draft.lexicon.texts)
+        return entries
+
+    def _starts(self, earlier: Ints, own: Ints) -> Ints:
+        """Where each piece starts if it is `own` tokens long and those before it are `earlier` long."""
+        if self.max_tokens <= CHUNK_TOKENS or self.truncate == "hard":
+            return np.cumsum(earlier, axis=1) - earlier
+        ends = np.zeros_like(earlier)
+        for column in range(earlier.shape[1] - 1):
+            ends[:, column + 1] = _unbroken(ends[:, column], earlier[:, column]) + earlier[:, column]
+        return _unbroken(ends, own)
+
+
+def _unbroken(positions: Ints, lengths: Ints) -> Ints:
+    """Move a piece on to the next chunk where that keeps it whole."""
+    room = CHUNK_TOKENS - positions % CHUNK_TOKENS
+    return positions + room * ((lengths > room) & (lengths <= CHUNK_TOKENS))

@@ -1,0 +1,1 @@
+"""Reading datasets, and planning epochs over them."""

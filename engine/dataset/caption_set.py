@@ -1,0 +1,109 @@
+"""A dataset with a recipe. Previews and training both draw from it, so they cannot differ."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..captions.draft import CaptionTable, Draft
+from ..captions.draw import Draw, read_draws
+from ..captions.lexicon import Ints
+from ..captions.recipe import Recipe, Step
+from ..randomness import Keys, derive, text_key, uniform
+from ..settings import DatasetSettings
+from .dataset import Dataset, Example
+from .folder import read_dataset
+
+_BLOCK_CELLS = 16_384  # a block's arrays stay in the processor's cache
+
+
+class Samples(NamedTuple):
+    """Occasions on which images are trained, all in one epoch."""
+
+    epoch: int
+    rows: Ints  # into the dataset's examples
+    repeats: Ints
+
+    def take(self, index: Ints | slice) -> "Samples":
+        return Samples(self.epoch, self.rows[index], self.repeats[index])
+
+
+@dataclass(frozen=True)
+class CaptionSet:
+    dataset: Dataset
+    recipe: Recipe
+
+    @classmethod
+    def from_settings(cls, values: Mapping[str, Any]) -> "CaptionSet":
+        recipe = Recipe.from_settings(values)
+        return cls(read_dataset(DatasetSettings.pick(values)), recipe)
+
+    def then(self, step: Step) -> "CaptionSet":
+        return replace(self, recipe=self.recipe.then(step))
+
+    def accepted(self) -> "CaptionSet":
+        return replace(self, dataset=self.dataset.accepted())
+
+    def only(self, examples: Iterable[Example]) -> "CaptionSet":
+        """Some of the images. Their draws are the same as in the whole set, and the rest is not tokenized."""
+        return replace(self, dataset=replace(self.dataset, examples=tuple(examples)))
+
+    @cached_property
+    def _table(self) -> CaptionTable:
+        return CaptionTable([example.caption for example in self.dataset.examples])
+
+    @cached_property
+    def _image_keys(self) -> Keys:
+        return derive(self.recipe.seed, [text_key(example.name) for example in self.dataset.examples])
+
+    @cached_property
+    def multiplies(self) -> np.ndarray:
+        return np.array([example.multiply for example in self.dataset.examples], np.float64)
+
+    def samples(self, epoch: int) -> Samples:
+        """Each image with each of its repeats, in the dataset's order."""
+        fraction, whole = np.modf(self.multiplies)
+        counts = whole.astype(np.int64) + (uniform(self._image_keys, epoch, "multiply") < fraction)
+        rows = np.repeat(np.arange(len(counts)), counts)
+        return Samples(epoch, rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows])
+
+    def keys(self, samples: Samples) -> Keys:
+        return derive(self._image_keys[samples.rows], samples.epoch, samples.repeats)
+
+    def draft(self, samples: Samples) -> Draft:
+        draft = self._table.draft(samples.rows, self.keys(samples))
+        self.recipe.apply(draft)
+        return draft
+
+    def blocks(self, samples: Samples) -> Iterator[Samples]:
+        """`samples` in runs that make drafts of a bounded size."""
+        widths, start = self._table.widths[samples.rows], 0
+        while start < len(widths):
+            widest = np.maximum.accumulate(widths[start : start + _BLOCK_CELLS // 2])
+            end = start + max(1, int((widest * np.arange(1, len(widest) + 1) <= _BLOCK_CELLS).sum()))
+            yield samples.take(slice(start, end))
+            start = end
+
+    def read(self, samples: Samples, draft: Draft) -> Iterator[Draw]:
+        pairs = zip(samples.rows.tolist(), samples.repeats.tolist(), strict=True)
+        origins = [(self.dataset.examples[row].name, samples.epoch, repeat) for row, repeat in pairs]
+        return read_draws(draft, self.recipe.limit, origins)
+
+    def preview(self, epoch: int = 0, epochs: int = 1) -> Iterator[Draw]:
+        """The draws of `epochs` epochs from `epoch` on, by epoch, image and repeat."""
+        for number in range(epoch, epoch + epochs):
+            for block in self.blocks(self.samples(number)):
+                yield from self.read(block, self.draft(block))
+
+
+def describe(draws: Iterable[Draw]) -> Iterator[str]:
+    """Lines for people to read."""
+    epoch = None
+    for draw in draws:
+        if draw.epoch != epoch:
+            yield ("" if epoch is None else "\n") + f"Epoch {draw.epoch}"
+            epoch = draw.epoch
+        yield f"  {draw.image}" + (f" (repeat {draw.repeat})" if draw.repeat else "")
+        yield f"    {draw.describe()}"

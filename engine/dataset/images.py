@@ -1,0 +1,102 @@
+"""Turning image files into upright sRGB pixels."""
+
+import hashlib
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from ..errors import TagloomError
+
+MAX_PIXELS = 200_000_000
+_COMMON = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp"}
+_NEVER = {".txt", ".caption", ".yaml", ".yml", ".npz"}
+# Pillow recognises these, but they are data, video or programs for another renderer.
+_NOT_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "MPEG", "WMF"}
+_ORIENTATION = 0x0112
+
+# Pillow's own guard refuses at 179 megapixels, below our limit.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+
+class Picture(NamedTuple):
+    width: int  # upright
+    height: int
+    digest: str  # of the file's content
+
+
+@cache
+def _suffixes() -> set[str]:
+    formats = Image.registered_extensions().items()
+    return {suffix for suffix, kind in formats if kind in Image.OPEN and kind not in _NOT_PICTURES}
+
+
+def is_image(name: str) -> bool:
+    suffix = os.path.splitext(name)[1].lower()
+    return suffix in _COMMON or (suffix not in _NEVER and suffix in _suffixes())
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise TagloomError(f"{path}: larger than {MAX_PIXELS // 10**6} megapixels. Scale it down.") from None
+    except Image.UnidentifiedImageError:
+        raise TagloomError(f"{path}: not an image that can be read. Save it again, or remove it.") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise TagloomError(f"{path}: broken image ({error}). Save it again, or remove it.") from None
+
+
+def file_digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32]
+
+
+def inspect_picture(path: str) -> Picture:
+    """Decodes the whole file, because a cut-off file has a good header."""
+    with _opened(path) as image:
+        (width, height), turned = image.size, image.format != "TIFF"
+        image.draft(None, (1, 1))
+        image.load()
+        if not turned:  # Pillow turns TIFFs as it loads them
+            width, height = image.size
+        elif image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
+            width, height = height, width
+        return Picture(width, height, file_digest(path))
+
+
+def load_pixels(path: str, at_least: int | None = None) -> Image.Image:
+    """With `at_least`, a JPEG may come back smaller, down to that many pixels a side."""
+    with _opened(path) as file:
+        if at_least:
+            file.draft(None, (at_least, at_least))
+        file.load()
+        image = ImageOps.exif_transpose(file)
+        profile = image.info.get("icc_profile")
+        if image.mode.startswith("I"):
+            image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+        alpha = None
+        if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+            alpha = image.convert("RGBA").getchannel("A")
+        image = _srgb(image, profile)
+        return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+
+
+def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if image.mode not in ("RGB", "CMYK", "L"):
+        image = image.convert("RGBA").convert("L" if image.mode == "LA" else "RGB")
+    if profile:
+        # Viewers ignore a profile that is damaged or does not fit the pixels, and so do we.
+        with suppress(ImageCms.PyCMSError):
+            target = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), target, outputMode="RGB") or image
+    return image.convert("RGB")

@@ -1,0 +1,49 @@
+"""What one file says about an image, and how several such layers merge."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..captions.caption import Caption, check_tag_count
+from ..settings import Setting
+from .dataset import Example
+
+OPTIONS = {
+    option.name: option
+    for option in (
+        Setting("multiply", float, 1.0, "Draws per epoch. A fraction is a chance.", 0, 10_000),
+        Setting("shuffle_tags", bool, None, "Overrides the run's setting."),
+        Setting("max_caption_length", int, None, "In characters.", 1, 10**9),
+    )
+}
+
+
+class Layer(NamedTuple):
+    caption: Caption | None = None  # None says nothing; an empty caption file gives an empty caption
+    options: dict[str, Any] = {}  # noqa: RUF012 - never written to
+
+
+def merge(name: str, path: str, layers: Sequence[Layer]) -> Example:
+    """Layers come strongest first."""
+    options = {key: value for layer in reversed(layers) for key, value in layer.options.items()}
+    captions = [layer.caption for layer in layers if layer.caption is not None]
+    caption = captions[0] if len(captions) == 1 else _merge_captions(captions)
+    caption = caption._replace(
+        shuffle=options.pop("shuffle_tags", None), max_length=options.pop("max_caption_length", None)
+    )
+    return Example(name, path, caption, **options)
+
+
+def _merge_captions(captions: Sequence[Caption]) -> Caption:
+    main = next((caption.main for caption in captions if caption.main), "")
+    tail = next((caption.tail for caption in captions if caption.tail), "")
+    tags: list[str] = []
+    weights: list[float] = []
+    for caption in captions:
+        named = {"", main, tail, *tags}
+        # A main prompt or tail that loses becomes a tag, so that no text is lost.
+        for tag, weight in zip((caption.main, *caption.tags, caption.tail), (1.0, *caption.weights, 1.0), strict=True):
+            if tag not in named:
+                tags.append(tag)
+                weights.append(weight)
+    check_tag_count(len(tags))
+    return Caption(main, tuple(tags), tuple(weights), tail, any(caption.weighted for caption in captions))

@@ -1,0 +1,53 @@
+"""Which images each step trains. The plan follows from the seed, so resuming needs only a step number."""
+
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+import numpy as np
+
+from ..randomness import derive
+from .buckets import Framing
+from .caption_set import CaptionSet, Samples
+
+
+class Plan:
+    def __init__(self, captions: CaptionSet, framings: Sequence[Framing], batch_size: int) -> None:
+        self._captions, self._batch_size = captions, batch_size
+        buckets: dict[object, int] = {}
+        self._buckets = np.array([buckets.setdefault((f.width, f.height), len(buckets)) for f in framings])
+        self._alike = not (captions.multiplies % 1).any()  # every epoch has the same length
+
+    def epoch(self, epoch: int, first: int = 0) -> Iterator[Samples]:
+        """The epoch's batches from the `first` on. A bucket's last batch may be short."""
+        samples = self._captions.samples(epoch)
+        keys, buckets = self._captions.keys(samples), self._buckets[samples.rows]
+        order = np.lexsort((derive(keys, "batch"), buckets))
+        sorted_buckets = buckets[order]
+        place = np.arange(len(order)) - np.searchsorted(sorted_buckets, sorted_buckets)
+        starts = np.flatnonzero(place % self._batch_size == 0)
+        ends = np.append(starts[1:], len(order))
+        for batch in np.argsort(derive(keys[order[starts]], "batch order"))[first:]:
+            yield samples.take(order[starts[batch] : ends[batch]])
+
+    def steps_in(self, epoch: int) -> int:
+        sizes = np.bincount(self._buckets[self._captions.samples(epoch).rows])
+        return int((-(-sizes // self._batch_size)).sum())
+
+    def steps_for(self, epochs: int) -> int:
+        return self.steps_in(0) * epochs if self._alike else sum(map(self.steps_in, range(epochs)))
+
+    def locate(self, step: int) -> tuple[int, int]:
+        """The epoch and batch that come after `step` steps."""
+        if self._alike:
+            return divmod(step, self.steps_in(0))
+        epoch = 0
+        while step >= (length := self.steps_in(epoch)):
+            step, epoch = step - length, epoch + 1
+        return epoch, step
+
+    def batches(self, step: int) -> Iterator[Samples]:
+        """Every batch after `step` steps, without end."""
+        epoch, first = self.locate(step)
+        yield from self.epoch(epoch, first)
+        for later in count(epoch + 1):
+            yield from self.epoch(later)

@@ -1,0 +1,90 @@
+"""Reading the text files that people write, and writing files that are never seen half done."""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+from bs4.dammit import UnicodeDammit
+
+from .errors import TagloomError
+
+MAX_TEXT_BYTES = 1_000_000
+DEFAULT_ENCODING = "cp1252"
+_UNFINISHED = ".unfinished-"
+
+
+def typed_path(text: str | Path) -> Path:
+    """An absolute path from what someone typed. Explorer's "Copy as path" adds quotes."""
+    return Path(os.path.abspath(os.path.expanduser(str(text).strip().strip('"'))))
+
+
+def cache_folder() -> Path:
+    return typed_path(os.environ.get("TAGLOOM_CACHE") or "~/.cache/tagloom")
+
+
+def read_text(path: Path, encoding: str = DEFAULT_ENCODING, limit: int = MAX_TEXT_BYTES) -> str:
+    """The text of a Unicode file or, failing that, of one in `encoding`. Never garbled text."""
+    try:
+        if path.stat().st_size > limit:
+            raise TagloomError(f"{path}: larger than {limit // 10**6} MB. Shorten it or move it away.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise TagloomError(f"{path}: cannot be read ({error.strerror}). Check the name and permissions.") from None
+    decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding])
+    text, found = (decoded.unicode_markup or "") if data else "", decoded.original_encoding or "utf-8"
+    legacy = not found.startswith("utf")
+    misread = legacy and (found != encoding or (found == DEFAULT_ENCODING and re.search(r"[^\0-\x7f]{4}", text)))
+    if misread or "\0" in text or decoded.contains_replacement_characters:
+        raise TagloomError(
+            f"{path}: not text in UTF-8 or {encoding}. Save it as UTF-8, "
+            "or set caption_encoding to its encoding (such as gbk or shift_jis)."
+        )
+    return text
+
+
+@contextmanager
+def publishing(target: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or a folder, and rename it to `target` once it is whole on disk."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f"{_UNFINISHED}{uuid.uuid4().hex[:12]}")
+    try:
+        yield scratch
+        for path in scratch.iterdir() if scratch.is_dir() else [scratch]:
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        scratch.replace(target)
+    finally:
+        _remove(scratch)
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Clear what a killed `publishing` left behind."""
+    for path in list(folder.rglob(f"{_UNFINISHED}*")):
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def numbered(folder: Path, stem: str, suffix: str = "") -> Iterator[Path]:
+    """`stem`, `stem-2`, `stem-3` and so on, for finding a name that replaces nothing."""
+    for number in count(1):
+        yield folder / (f"{stem}-{number}{suffix}" if number > 1 else f"{stem}{suffix}")
+
+
+def safe_name(name: str) -> str:
+    """A name from a front end, refused unless it is one file name on every system."""
+    name = name.strip().removesuffix(".safetensors")
+    reserved = re.fullmatch(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", name, re.IGNORECASE)
+    if reserved or not re.fullmatch(r'[^<>:"/\\|?*\0-\x1f]{1,60}', name) or name != name.strip(". "):
+        raise TagloomError(f"'{name[:80]}' cannot name a file. Use up to 60 letters, digits, spaces, - and _.")
+    return name

@@ -1,0 +1,73 @@
+"""From what the user typed to a checkpoint, or to a message that says what the file is instead."""
+
+import re
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from ..errors import TagloomError
+from ..files import typed_path
+from .checkpoint import Checkpoint, Shapes
+from .sd.layout import describe_file, describe_folder
+
+_WANTED = "Give a .safetensors checkpoint of SD 1.x, SD 2.x or SDXL, a diffusers folder, or a Hugging Face name."
+_PICKLES = (".ckpt", ".pt", ".pth", ".bin")
+
+
+def find_checkpoint(model: str | None) -> Checkpoint:
+    if not model:
+        raise TagloomError(f"No model is set. {_WANTED}")
+    path = typed_path(model)
+    if path.is_dir():
+        return _folder(path, path.name)
+    if path.is_file():
+        return _file(path)
+    looks_local = path.suffix in (".safetensors", *_PICKLES) or path.parent.is_dir()
+    if looks_local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+        raise TagloomError(f"{path}: no such model. {_WANTED}")
+    return _folder(_download(model), model)
+
+
+def read_header(path: Path) -> tuple[Shapes, dict[str, str]]:
+    try:
+        with safe_open(str(path), "np") as file:
+            return {key: file.get_slice(key).get_shape() for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except (SafetensorError, OSError) as error:
+        raise TagloomError(
+            f"{path}: not a checkpoint, or not a whole one ({error}). Download it again, or pick another file."
+        ) from None
+
+
+def _file(path: Path) -> Checkpoint:
+    if path.suffix.lower() in _PICKLES:
+        raise TagloomError(f"{path}: this kind of checkpoint can run code when opened. Use its .safetensors version.")
+    shapes, metadata = read_header(path)
+    if any(re.search(r"lora_(up|down|A|B)\b", key) for key in shapes):
+        raise TagloomError(f"{path}: a LoRA, not a checkpoint. Give the base model that it is used with.")
+    if checkpoint := describe_file(path, shapes, metadata):
+        return checkpoint
+    raise TagloomError(f"{path}: not a checkpoint of a model that Tagloom trains. {_WANTED}")
+
+
+def _folder(path: Path, name: str) -> Checkpoint:
+    if checkpoint := describe_folder(path, name):
+        return checkpoint
+    raise TagloomError(f"{path}: not a diffusers folder of a model that Tagloom trains. {_WANTED}")
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    # Repositories hold the same weights in several forms. Fetch one: the plain one, else fp16.
+    patterns = ["*.json", "*/diffusion_pytorch_model.safetensors", "*/model.safetensors", "*/*model-0*.safetensors"]
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["safety_checker/*"]))
+        parts = [config.parent for config in folder.glob("*/config.json")]
+        if lacking := [f"{part.name}/*.fp16.safetensors" for part in parts if not any(part.glob("*.safetensors"))]:
+            snapshot_download(name, revision=folder.name, allow_patterns=lacking)
+    except Exception as error:  # the hub's client raises the errors of whichever HTTP library it uses
+        raise TagloomError(
+            f"'{name}' is no file or folder here, and could not be fetched from Hugging Face "
+            f"({type(error).__name__}). Check the name and your connection."
+        ) from None
+    return folder

@@ -1,0 +1,125 @@
+"""Where each diffusers tensor lives in a single-file checkpoint. Loading and export both use this map."""
+
+import re
+from typing import NamedTuple
+
+from ..checkpoint import Checkpoint, Config
+from .variants import UNET_PREFIX, VAE_PREFIX, VARIANTS, Encoder
+
+_UNET = {
+    "time_embedding.linear_1": "time_embed.0",
+    "time_embedding.linear_2": "time_embed.2",
+    "add_embedding.linear_1": "label_emb.0.0",
+    "add_embedding.linear_2": "label_emb.0.2",
+    "conv_in": "input_blocks.0.0",
+    "mid_block.resnets.0": "middle_block.0",
+    "mid_block.attentions.0": "middle_block.1",
+    "mid_block.resnets.1": "middle_block.2",
+    "conv_norm_out": "out.0",
+    "conv_out": "out.2",
+}
+_RESNET = {
+    "norm1": "in_layers.0",
+    "conv1": "in_layers.2",
+    "time_emb_proj": "emb_layers.1",
+    "norm2": "out_layers.0",
+    "conv2": "out_layers.3",
+    "conv_shortcut": "skip_connection",
+}
+_VAE = {
+    "mid_block.resnets.0": "mid.block_1",
+    "mid_block.attentions.0": "mid.attn_1",
+    "mid_block.resnets.1": "mid.block_2",
+    "down_blocks": "down",
+    "resnets": "block",
+    "downsamplers.0": "downsample",
+    "upsamplers.0": "upsample",
+    "conv_shortcut": "nin_shortcut",
+    "conv_norm_out": "norm_out",
+    "group_norm": "norm",
+    "to_q": "q",
+    "to_k": "k",
+    "to_v": "v",
+    "to_out.0": "proj_out",
+}
+_OPEN_CLIP = {
+    "text_model.embeddings.token_embedding": "token_embedding",
+    "text_model.embeddings.position_embedding.weight": "positional_embedding",
+    "text_model.final_layer_norm": "ln_final",
+    "text_model.encoder.layers": "transformer.resblocks",
+    "layer_norm1": "ln_1",
+    "layer_norm2": "ln_2",
+    "fc1": "c_fc",
+    "fc2": "c_proj",
+    "self_attn": "attn",
+}
+_OLD_VAE = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+
+
+class Slot(NamedTuple):
+    key: str
+    third: int | None = None  # query, key and value share one tensor
+    transposed: bool = False
+    as_convolution: bool = False  # a linear layer stored as a 1x1 convolution
+
+
+def slot(checkpoint: Checkpoint, part: str, name: str) -> Slot:
+    if part == "unet":
+        return Slot(UNET_PREFIX + unet_key(checkpoint.configs[part], name))
+    if part == "vae":
+        return _vae_slot(checkpoint.configs[part], name)
+    return _clip_slot(next(e for e in VARIANTS[checkpoint.family].encoders if e.part == part), name)
+
+
+def current_key(key: str) -> str:
+    """A single file's key as it is spelt today: early SD 1 files lack `text_model.`."""
+    return re.sub(r"^(cond_stage_model\.transformer\.)(?!text_model\.|text_projection)", r"\1text_model.", key)
+
+
+def current_name(part: str, name: str) -> str:
+    """A diffusers folder's tensor name in one spelling, whichever library versions saved it."""
+    if part == "vae":
+        return _rename(name, _OLD_VAE)
+    return f"text_model.{name}" if part != "unet" and not name.startswith("text_") else name
+
+
+def _rename(name: str, words: dict[str, str]) -> str:
+    name = f".{name}."
+    for old, new in words.items():
+        name = name.replace(f".{old}.", f".{new}.")
+    return name[1:-1]
+
+
+def unet_key(config: Config, name: str) -> str:
+    if ".resnets." in name:
+        name = _rename(name, _RESNET)
+    block = re.fullmatch(r"(down|up)_blocks\.(\d+)\.(\w+)\.(\d+)\.(.+)", name)
+    if not block:
+        return _rename(name, _UNET)
+    side, level, kind, layer, rest = block[1], int(block[2]), block[3], int(block[4]), block[5]
+    stride = config["layers_per_block"] + 1
+    if kind == "downsamplers":
+        return f"input_blocks.{(level + 1) * stride}.0.{_rename(rest, {'conv': 'op'})}"
+    if kind == "upsamplers":
+        place = 2 if "Attn" in config["up_block_types"][level] else 1
+        return f"output_blocks.{(level + 1) * stride - 1}.{place}.{rest}"
+    number = level * stride + layer
+    start = f"input_blocks.{number + 1}" if side == "down" else f"output_blocks.{number}"
+    return f"{start}.{int(kind == 'attentions')}.{rest}"
+
+
+def _vae_slot(config: Config, name: str) -> Slot:
+    last = len(config["block_out_channels"]) - 1
+    key = re.sub(r"up_blocks\.(\d+)", lambda level: f"up.{last - int(level[1])}", _rename(name, _VAE))
+    return Slot(VAE_PREFIX + key, as_convolution=".to_" in name and name.endswith(".weight"))
+
+
+def _clip_slot(encoder: Encoder, name: str) -> Slot:
+    if not encoder.open_clip:
+        return Slot(encoder.prefix + name)
+    if name == "text_projection.weight":
+        return Slot(encoder.prefix + "text_projection", transposed=True)
+    key = encoder.prefix + _rename(name, _OPEN_CLIP)
+    if shared := re.fullmatch(r"(.+)\.([qkv])_proj\.(weight|bias)", key):
+        return Slot(f"{shared[1]}.in_proj_{shared[3]}", third="qkv".index(shared[2]))
+    return Slot(key)

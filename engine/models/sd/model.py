@@ -1,0 +1,156 @@
+"""SD 1.x, SD 2.x and SDXL behind the family protocol."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
+from torch import Tensor, nn
+
+from ...captions.limit import NO_TOKEN
+from ...errors import TagloomError
+from ...settings import TrainSettings
+from ..checkpoint import Checkpoint
+from .clip import ClipEncoder
+from .keys import unet_key
+from .variants import VARIANTS, Encoder
+from .weights import read_part, write_single_file
+
+_SD2_TELLTALE = "up_blocks.3.attentions.2.transformer_blocks.0.norm1.bias"
+
+
+class Vae:
+    def __init__(self, network: AutoencoderKL) -> None:
+        self.network = network
+
+    def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        latents, scale = self.network.encode(pixels).latent_dist, self.network.config.scaling_factor
+        return latents.mean * scale, latents.std * scale
+
+
+class StableDiffusion:
+    denoiser: UNet2DConditionModel
+    text_encoders: Mapping[str, nn.Module]
+
+    def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
+        self.checkpoint, self.variant = checkpoint, VARIANTS[checkpoint.family]
+        self.activation_bytes = self.variant.activation_bytes
+        self.clip_skip = max(settings.clip_skip, self.variant.clip_skip)
+        with torch.device("meta"):
+            self.denoiser = UNet2DConditionModel.from_config(checkpoint.configs["unet"])
+            self.text_encoders = {encoder.part: self._clip(encoder) for encoder in self.variant.encoders}
+            self._vae = AutoencoderKL.from_config(checkpoint.configs["vae"])
+        self._own_prediction = checkpoint.configs["scheduler"].get("prediction_type") or self._guess_prediction()
+        prediction = self._own_prediction if settings.prediction == "auto" else settings.prediction
+        self.schedule = checkpoint.configs["scheduler"] | {"prediction_type": prediction}
+        if prediction == "epsilon":
+            self.schedule["rescale_betas_zero_snr"] = False  # pure noise says nothing to a model that predicts noise
+
+    def _clip(self, encoder: Encoder) -> ClipEncoder:
+        config = self.checkpoint.configs[encoder.part]
+        layers = config["num_hidden_layers"] + (self.checkpoint.family == "sd2")  # its config omits the last
+        if self.clip_skip > layers:
+            raise TagloomError(f"clip_skip cannot be {self.clip_skip}: the text encoder has {layers} layers. Lower it.")
+        return ClipEncoder(encoder, config, layers + 1 - self.clip_skip, normalised=self.checkpoint.family != "sdxl")
+
+    def _guess_prediction(self) -> str:
+        """SD 2 files carry no marker. One bias is spread wider in the v models; ComfyUI draws the line here too."""
+        if self.checkpoint.family == "sd2" and _SD2_TELLTALE in self.denoiser.state_dict():
+            bias = dict(read_part(self.checkpoint, "unet", [_SD2_TELLTALE]))[_SD2_TELLTALE]
+            if bias.float().std(unbiased=False) > 0.09:
+                return "v_prediction"
+        return "epsilon"
+
+    def autoencoder_digest(self) -> str:
+        digest = hashlib.sha256(str(self._vae.config.scaling_factor).encode())
+        names = sorted(name for name in self._vae.state_dict() if name.startswith(("encoder.", "quant_conv.")))
+        for _, tensor in read_part(self.checkpoint, "vae", names):
+            digest.update(tensor.float().contiguous().numpy().data)
+        return digest.hexdigest()[:16]
+
+    def load_autoencoder(self, device: torch.device) -> Vae:
+        with torch.device("meta"):
+            network = AutoencoderKL.from_config(self.checkpoint.configs["vae"])
+        self._fill(network, "vae", device, torch.float32)  # SDXL's VAE overflows in half precision
+        return Vae(network.eval())
+
+    def load(self, device: torch.device, denoiser_dtype: torch.dtype, text_dtype: torch.dtype) -> None:
+        self._fill(self.denoiser, "unet", device, denoiser_dtype)
+        for part, encoder in self.text_encoders.items():
+            self._fill(encoder, part, device, text_dtype)
+
+    def _fill(self, network: nn.Module, part: str, device: torch.device, dtype: torch.dtype) -> None:
+        expected = network.state_dict()
+        tensors = {}
+        for name, tensor in read_part(self.checkpoint, part, expected):
+            if tensor.numel() != expected[name].numel():
+                raise TagloomError(
+                    f"{self.checkpoint.path}: the {part}'s {name} has an unusual size. Pick another model."
+                )
+            tensors[name] = tensor.to(device, dtype, copy=True).reshape(expected[name].shape).contiguous()
+        network.load_state_dict(tensors, assign=True)
+        network.requires_grad_(False)
+
+    def encode_text(self, tokens: Tensor) -> dict[str, Tensor]:
+        states, pooled = zip(*(encoder(tokens) for encoder in self.text_encoders.values()), strict=True)
+        conditioning = {"states": torch.cat(states, dim=-1)}
+        if pooled[-1] is not None:
+            conditioning["pooled"] = pooled[-1]
+        if (chunks := tokens.shape[1]) > 1:
+            # Hosts encode only the chunks that a prompt fills. Hiding the others does the same at a fixed shape.
+            used = (tokens[:, :, 0] != NO_TOKEN) | (torch.arange(chunks, device=tokens.device) == 0)
+            conditioning["mask"] = used[:, :, None].expand(-1, -1, states[0].shape[1] // chunks).flatten(1)
+        return conditioning
+
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
+        added = {"text_embeds": conditioning["pooled"], "time_ids": geometry} if "pooled" in conditioning else None
+        return self.denoiser(
+            noisy,
+            time,
+            conditioning["states"].to(noisy.dtype),
+            encoder_attention_mask=conditioning.get("mask"),
+            added_cond_kwargs=added,
+            return_dict=False,
+        )[0]
+
+    def lora_targets(self, text: bool) -> dict[str, tuple[nn.Module, str]]:
+        """kohya's choice of layers, and its names: single-file ones for SDXL, diffusers' for the others."""
+        targets = {}
+        for path in _layers(self.denoiser, ".attentions."):
+            name = unet_key(self.checkpoint.configs["unet"], path) if self.checkpoint.family == "sdxl" else path
+            targets[f"lora_unet.{name}"] = (self.denoiser, path)
+        for encoder in self.variant.encoders if text else ():
+            network = self.text_encoders[encoder.part]
+            targets |= {f"{encoder.lora_prefix}.{path}": (network, path) for path in _layers(network, ".layers.")}
+        return {name.replace(".", "_"): target for name, target in targets.items()}
+
+    def metadata(self, lora: bool) -> dict[str, str]:
+        family, v = self.checkpoint.family, self.schedule["prediction_type"] == "v_prediction"
+        architecture = "stable-diffusion-v2-768-v" if family == "sd2" and v else self.variant.spec_name
+        return {
+            "ss_base_model_version": self.variant.kohya_name + "_v" * (v and family != "sdxl"),
+            "ss_v2": str(family == "sd2"),
+            "ss_v_parameterization": str(v),
+            "ss_zero_terminal_snr": str(self.schedule.get("rescale_betas_zero_snr", False)),
+            "ss_clip_skip": str(self.clip_skip),
+            "modelspec.architecture": architecture + "/lora" * lora,
+            "modelspec.implementation": "https://github.com/Stability-AI/generative-models",
+            "modelspec.prediction_type": "v" if v else "epsilon",
+        }
+
+    def export(self, path: Path, text: bool, metadata: dict[str, str]) -> None:
+        networks = {"unet": self.denoiser, **(self.text_encoders if text else {})}
+        prediction = self.schedule["prediction_type"]
+        markers = None
+        if prediction != self._own_prediction or Path(self.checkpoint.path).is_dir():
+            wanted = {"v_pred": prediction == "v_prediction", "ztsnr": self.schedule.get("rescale_betas_zero_snr")}
+            markers = {marker for marker, present in wanted.items() if present}
+        trained = {part: network.state_dict() for part, network in networks.items()}
+        write_single_file(self.checkpoint, trained, markers, path, metadata)
+
+
+def _layers(network: nn.Module, within: str) -> list[str]:
+    return [
+        path for path, layer in network.named_modules() if within in path and isinstance(layer, nn.Linear | nn.Conv2d)
+    ]

@@ -1,0 +1,97 @@
+"""How SD 1.x, SD 2.x and SDXL differ, and the diffusers configs that follow from their sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...captions.tokenizer import END, START
+from ..checkpoint import Config
+
+UNET_PREFIX, VAE_PREFIX = "model.diffusion_model.", "first_stage_model."
+SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "num_train_timesteps": 1000}
+
+
+@dataclass(frozen=True)
+class Encoder:
+    part: str
+    prefix: str  # in a single file
+    lora_prefix: str
+    open_clip: bool = False  # other key names and activation, and it pads with 0
+    pooled: bool = False
+
+
+@dataclass(frozen=True)
+class Variant:
+    encoders: tuple[Encoder, ...]
+    resolution: int
+    latent_scale: float
+    clip_skip: int  # the least
+    kohya_name: str
+    spec_name: str
+    activation_bytes: int  # kept for the backward pass, per pixel, in 16 bits
+
+
+VARIANTS = {
+    "sd15": Variant(
+        (Encoder("text_encoder", "cond_stage_model.transformer.", "lora_te"),),
+        512, 0.18215, 1, "sd_v1", "stable-diffusion-v1", 7000,
+    ),
+    "sd2": Variant(
+        (Encoder("text_encoder", "cond_stage_model.model.", "lora_te", open_clip=True),),
+        768, 0.18215, 2, "sd_v2", "stable-diffusion-v2-512", 7000,
+    ),
+    "sdxl": Variant(
+        (
+            Encoder("text_encoder", "conditioner.embedders.0.transformer.", "lora_te1"),
+            Encoder("text_encoder_2", "conditioner.embedders.1.model.", "lora_te2", open_clip=True, pooled=True),
+        ),
+        1024, 0.13025, 2, "sdxl_base_v1-0", "stable-diffusion-xl-v1-base", 7000,
+    ),
+}  # fmt: skip
+
+
+def unet_config(
+    family: str, widths: Sequence[int], resnets: int, depths: Sequence[int], context: int, added: int = 0
+) -> Config:
+    """`depths` counts each level's transformer layers. `added` is the width of SDXL's pooled text and sizes."""
+    config = {
+        "block_out_channels": list(widths),
+        "layers_per_block": resnets,
+        "down_block_types": ["CrossAttnDownBlock2D" if depth else "DownBlock2D" for depth in depths],
+        "up_block_types": ["CrossAttnUpBlock2D" if depth else "UpBlock2D" for depth in reversed(depths)],
+        "transformer_layers_per_block": [max(depth, 1) for depth in depths],
+        "cross_attention_dim": context,
+        # Despite its name, diffusers takes this as the number of heads.
+        "attention_head_dim": 8 if family == "sd15" else [max(width // 64, 1) for width in widths],
+        "use_linear_projection": family != "sd15",
+    }
+    if added:
+        config |= {
+            "addition_embed_type": "text_time",
+            "addition_time_embed_dim": 256,
+            "projection_class_embeddings_input_dim": added,
+        }
+    return config
+
+
+def vae_config(family: str, widths: Sequence[int], resnets: int) -> Config:
+    return {
+        "block_out_channels": list(widths),
+        "layers_per_block": resnets,
+        "down_block_types": ["DownEncoderBlock2D"] * len(widths),
+        "up_block_types": ["UpDecoderBlock2D"] * len(widths),
+        "latent_channels": 4,
+        "scaling_factor": VARIANTS[family].latent_scale,
+    }
+
+
+def clip_config(encoder: Encoder, width: int, layers: int, inner: int) -> Config:
+    return {
+        "hidden_size": width,
+        "projection_dim": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": max(width // 64, 1),
+        "hidden_act": "gelu" if encoder.open_clip else "quick_gelu",
+        "bos_token_id": START,
+        "eos_token_id": END,
+    }

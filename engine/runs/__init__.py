@@ -1,0 +1,1 @@
+"""Run folders, and starting, following and stopping the worker."""

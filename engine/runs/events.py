@@ -1,0 +1,104 @@
+"""events.jsonl: the worker appends, and any number of readers fold it into a `Progress`."""
+
+import json
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+ENDINGS = ("finished", "stopped", "failed")
+_COUNT_INTERVAL = 0.2
+
+
+class EventWriter:
+    def __init__(self, path: Path) -> None:
+        self._path, self._counted = path, 0.0
+        if path.exists():  # a killed worker may have left half a line
+            with path.open("rb+") as file:
+                file.truncate(file.read().rfind(b"\n") + 1)
+
+    def write(self, event: str, **details: Any) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"event": event, "time": round(time.time(), 3), **details}) + "\n")
+
+    def count(self, phase: str, done: int = 0, total: int = 0, **details: Any) -> None:
+        """Progress within a phase. Updates that follow too fast to be read are left out."""
+        if done in (0, total) or time.monotonic() - self._counted > _COUNT_INTERVAL:
+            self._counted = time.monotonic()
+            self.write("progress", phase=phase, done=done, total=total, **details)
+
+
+@dataclass
+class Progress:
+    status: str = "running"  # or one of ENDINGS
+    phase: str = "Starting"
+    done: int = 0
+    total: int = 0
+    epoch: int | None = None
+    seconds_per_step: float | None = None
+    step: int = 0  # where it ended
+    message: str = ""  # why it failed
+    notes: list[str] = field(default_factory=list)
+    losses: list[tuple[int, float]] = field(default_factory=list)
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ENDINGS
+
+    @property
+    def loss(self) -> float | None:
+        """The mean of the latest steps: a single step's loss mostly shows its timestep."""
+        latest = [loss for _, loss in self.losses[-50:]]
+        return sum(latest) / len(latest) if latest else None
+
+    def describe(self) -> str:
+        if self.ended:
+            return self.message if self.status == "failed" else f"{self.status.capitalize()} at step {self.step}."
+        parts = [f"{self.phase} {self.done} / {self.total}" if self.total else f"{self.phase}…"]
+        if self.seconds_per_step and self.loss is not None:
+            left = tqdm.format_interval((self.total - self.done) * self.seconds_per_step)
+            parts += [
+                f"epoch {self.epoch}",
+                f"loss {self.loss:.4f}",
+                f"{self.seconds_per_step:.2f} s/step",
+                f"{left} left",
+            ]
+        return ", ".join(parts)
+
+    def fold(self, event: dict[str, Any]) -> None:
+        kind = event["event"]
+        if kind == "started":
+            self.restart()
+        elif kind == "progress":
+            self.phase, self.done, self.total = event["phase"], event["done"], event["total"]
+            self.epoch, self.seconds_per_step = event.get("epoch"), event.get("seconds_per_step")
+        elif kind == "losses":
+            while self.losses and self.losses[-1][0] >= event["first_step"]:  # trained again after a resume
+                self.losses.pop()
+            self.losses += [(step, x) for step, x in enumerate(event["values"], event["first_step"]) if x is not None]
+        elif kind == "note":
+            self.notes.append(event["text"])
+        elif kind in ENDINGS:
+            self.status, self.step, self.message = kind, event.get("step", 0), event.get("message", "")
+
+    def restart(self) -> None:
+        vars(self).update(vars(Progress(losses=self.losses)))
+
+
+class EventReader:
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset, self.progress = path, 0, Progress()
+
+    def read(self) -> Progress:
+        if self._path.exists():
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                for line in file:
+                    if line.endswith(b"\n"):
+                        self._offset += len(line)
+                        self.progress.fold(json.loads(line))
+                    else:
+                        break
+        return self.progress

@@ -1,0 +1,66 @@
+"""Which device trains, and in which number type."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..errors import TagloomError
+from ..settings import TrainSettings
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.precision]
+
+    @property
+    def fuses_optimizer(self) -> bool:
+        return self.device.type == "cuda" or torch.__version__ >= {"mps": "2.5"}.get(self.device.type, "2.4")
+
+    def loss_scaler(self) -> Any:
+        """Keeps fp16 gradients from vanishing. In other types it does nothing."""
+        enabled = self.precision == "fp16"
+        if hasattr(torch.amp, "GradScaler"):
+            return torch.amp.GradScaler(self.device.type, enabled=enabled)
+        return torch.cuda.amp.GradScaler(enabled=enabled)
+
+    def free_bytes(self) -> int | None:
+        """None where there is no memory of the card's own to run out of."""
+        return torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else None
+
+    def release_memory(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def describe(self) -> str:
+        name = torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type.upper()
+        return f"{name} in {self.precision}"
+
+
+def choose_hardware(settings: TrainSettings) -> Hardware:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    kind = next(kind for kind in present if present[kind]) if settings.device == "auto" else settings.device
+    if not present[kind]:
+        raise TagloomError(
+            f"This torch finds no {kind.upper()} device. Install a torch for your GPU, or set device auto."
+        )
+    precision = _best_precision(kind) if settings.precision == "auto" else settings.precision
+    if precision == "fp16" and kind != "cuda" and torch.__version__ < {"mps": "2.8", "cpu": "2.4"}[kind]:
+        raise TagloomError(f"This torch cannot train in fp16 on {kind.upper()}. Set precision to auto.")
+    return Hardware(torch.device(kind), precision)
+
+
+def _best_precision(kind: str) -> str:
+    if kind == "cuda":
+        # torch.cuda.is_bf16_supported also says yes where bf16 is only emulated, which is slow.
+        return "bf16" if torch.version.hip or torch.cuda.get_device_capability()[0] >= 8 else "fp16"
+    if kind == "mps" and torch.__version__ >= "2.3" and torch.backends.mps.is_macos_or_newer(14, 0):
+        return "bf16"
+    return "fp32"

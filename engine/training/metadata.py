@@ -1,0 +1,48 @@
+"""What a trained file says about itself, in kohya's and ModelSpec's terms. It holds no local path."""
+
+import json
+from collections import Counter
+
+from ..runs.run import Job
+from .step import Trainer
+
+
+def describe_training(name: str, job: Job, trainer: Trainer, step: int) -> dict[str, str]:
+    settings, recipe, examples = job.settings, job.captions.recipe, job.captions.dataset.examples
+    lora, size = settings.mode == "lora", job.resolution
+    tags = Counter(tag for example in examples for tag in (example.caption.main, *example.caption.tags) if tag)
+    values = {
+        "format": "pt",
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.title": name,
+        "modelspec.resolution": f"{size}x{size}",
+        "ss_output_name": name,
+        "ss_training_comment": "Trained with Tagloom",
+        "ss_sd_model_name": job.checkpoint.name,
+        "ss_steps": step,
+        "ss_max_train_steps": job.last_step,
+        "ss_epoch": job.plan.locate(step)[0],
+        "ss_num_train_images": round(job.captions.multiplies.sum()),
+        "ss_num_batches_per_epoch": job.plan.steps_in(0),
+        "ss_batch_size_per_device": settings.batch_size,
+        "ss_resolution": (size, size),
+        "ss_enable_bucket": True,
+        "ss_learning_rate": settings.learning_rate,
+        "ss_lr_scheduler": "constant_with_warmup",
+        "ss_lr_warmup_steps": settings.warmup_steps,
+        "ss_optimizer": f"torch.optim.AdamW(weight_decay={settings.weight_decay})",
+        "ss_max_grad_norm": settings.max_grad_norm,
+        "ss_mixed_precision": trainer.hardware.precision.replace("fp32", "no"),
+        "ss_seed": recipe.seed,
+        "ss_shuffle_caption": recipe.shuffle.shuffle_tags,
+        "ss_keep_tokens": recipe.shuffle.keep_tags + 1,
+        "ss_max_token_length": recipe.limit.max_tokens,
+        "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(10_000))}),
+    }
+    if lora:
+        values |= {
+            "ss_network_module": "networks.lora",
+            "ss_network_dim": settings.rank,
+            "ss_network_alpha": settings.alpha,
+        }
+    return {key: str(value) for key, value in values.items()} | trainer.model.metadata(lora)

@@ -1,0 +1,53 @@
+"""The worker process: it takes a run, trains it, and always says how that ended."""
+
+import sys
+import traceback
+from pathlib import Path
+
+from ..errors import TagloomError
+from ..files import remove_unfinished
+from ..runs.events import EventWriter
+from ..runs.run import Run
+from ..runs.worker import LOCK_PATIENCE
+from .stop import Stop
+
+
+def work(folder: Path, starter: int) -> int:
+    """Returns the exit code."""
+    run = Run(folder)
+    with run.lock(LOCK_PATIENCE):
+        remove_unfinished(folder)
+        events = EventWriter(run.events)
+        events.write("started")
+
+        def report_end() -> None:
+            state = run.latest_state()
+            events.write("finished" if run.result.exists() else "stopped", step=state.step if state else 0)
+
+        stop = Stop(run, starter, report_end)
+        try:
+            if not run.result.exists():
+                from .loop import train  # late, so that a broken torch is reported like any other failure
+
+                train(run, events, stop)
+        except Exception as error:
+            stop.wait_for_saves()
+            traceback.print_exc()
+            events.write("failed", message=_explain(error, run))
+            return 1
+        report_end()
+    return 0
+
+
+def _explain(error: Exception, run: Run) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    if isinstance(error, TagloomError):
+        return str(error)
+    if isinstance(error, MemoryError) or "out of memory" in cause.lower():
+        return "Out of memory. Start a new run with a lower batch_size or resolution, or gradient_checkpointing on."
+    if isinstance(error, ImportError) or "Failed to import" in cause:
+        return (
+            f"A library that training needs does not load ({cause}). Install a diffusers that fits the torch and "
+            f"transformers of {sys.executable}; docs/install.md has the table."
+        )
+    return f"Training failed: {type(error).__name__}: {cause} See {run.log}. After mending that, resume the run."

@@ -1,0 +1,78 @@
+"""Nodes that load captions and add steps to their recipe. No strings flow between them: one would freeze an order."""
+
+from typing import Any
+
+from ..engine.captions.limit import Limit
+from ..engine.captions.recipe import Recipe, Step
+from ..engine.captions.shuffle import Shuffle
+from ..engine.dataset.caption_set import CaptionSet, describe
+from ..engine.dataset.folder import read_dataset
+from ..engine.dataset.listing import folder_stamp
+from ..engine.settings import DatasetSettings
+from .inputs import CAPTIONS, CAPTIONS_INPUT, Inputs, Node, widget, widgets
+
+_PREVIEW_IMAGES, _PREVIEW_EPOCHS = 4, 3
+
+
+class CaptionNode(Node):
+    RETURN_TYPES = (CAPTIONS, "STRING")
+    RETURN_NAMES = ("captions", "preview")
+    OUTPUT_TOOLTIPS = ("The images, and how their captions are drawn.", "The first images' captions in three epochs.")
+
+    @staticmethod
+    def outputs(captions: CaptionSet, *steps: Step) -> tuple[CaptionSet, str]:
+        for step in steps:
+            captions = captions.then(step)
+        first = captions.only(captions.dataset.examples[:_PREVIEW_IMAGES])
+        return captions, "\n".join([*captions.dataset.warnings[:20], *describe(first.preview(0, _PREVIEW_EPOCHS))])
+
+
+class LoadCaptions(CaptionNode):
+    DESCRIPTION = "Reads a folder of images, with captions from text files, YAML files or the images' names."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Inputs]:
+        # An input called `seed` would change with every queue, and so train anew.
+        required = {"folder": widget("data"), "shuffle_seed": widget("seed")}
+        return {"required": required, "optional": widgets("skip_bad_files", "caption_encoding", "caption_separator")}
+
+    @classmethod
+    def IS_CHANGED(cls, folder: str | None = None, **_: Any) -> str | float:
+        return folder_stamp(folder) if folder else float("nan")  # a linked folder is not shown here: always read it
+
+    def run(self, folder: str, shuffle_seed: int, **values: Any) -> tuple[CaptionSet, str]:
+        dataset = read_dataset(DatasetSettings(folder, **values)).accepted()
+        return self.outputs(CaptionSet(dataset, Recipe(shuffle_seed)))
+
+
+class ShuffleTags(CaptionNode):
+    DESCRIPTION = "Puts each caption's tags in a new random order in every epoch. The main prompt stays first."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Inputs]:
+        return {"required": CAPTIONS_INPUT | widgets("keep_tags")}
+
+    def run(self, captions: CaptionSet, keep_tags: int) -> tuple[CaptionSet, str]:
+        return self.outputs(captions, Shuffle(shuffle_tags=True, keep_tags=keep_tags, weighted_shuffle=False))
+
+
+class WeightedShuffle(CaptionNode):
+    DESCRIPTION = "Orders tags anew in every epoch. The higher a tag's weight in its YAML file, the earlier it comes."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Inputs]:
+        return {"required": CAPTIONS_INPUT}
+
+    def run(self, captions: CaptionSet) -> tuple[CaptionSet, str]:
+        return self.outputs(captions, Shuffle(shuffle_tags=True, weighted_shuffle=True))
+
+
+class TokenTruncate(CaptionNode):
+    DESCRIPTION = "Cuts each shuffled caption to the token limit. Wire it after the shuffles."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Inputs]:
+        return {"required": CAPTIONS_INPUT | widgets("max_tokens", "truncate")}
+
+    def run(self, captions: CaptionSet, **values: Any) -> tuple[CaptionSet, str]:
+        return self.outputs(captions, Limit(**values))

@@ -1,0 +1,1 @@
+"""The Gradio tab, for A1111, Forge and on its own."""

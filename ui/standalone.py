@@ -1,0 +1,16 @@
+"""The tab on its own, on loopback."""
+
+import os
+
+from ..engine.errors import TagloomError
+from .host import Host
+
+
+def serve(port: int | None, runs: str | None) -> None:
+    os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # read when Gradio is imported
+    from .tab import build_tab
+
+    try:
+        build_tab(Host(runs)).queue().launch(server_name="127.0.0.1", server_port=port, share=False)
+    except OSError:
+        raise TagloomError(f"Port {port or 7860} is taken. Pick another with --port.") from None
