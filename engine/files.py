@@ -1,5 +1,6 @@
 """Reading the text files that people write, and writing files that are never seen half done."""
 
+import codecs
 import os
 import re
 import shutil
@@ -35,8 +36,10 @@ def read_text(path: Path, encoding: str = DEFAULT_ENCODING, limit: int = MAX_TEX
         data = path.read_bytes()
     except OSError as error:
         raise TagloomError(f"{path}: cannot be read ({error.strerror}). Check the name and permissions.") from None
+    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return ""  # UnicodeDammit takes an empty result for a failure
     decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding])
-    text, found = (decoded.unicode_markup or "") if data else "", decoded.original_encoding or "utf-8"
+    text, found = decoded.unicode_markup or "", decoded.original_encoding or ""
     legacy = not found.startswith("utf")
     misread = legacy and (found != encoding or (found == DEFAULT_ENCODING and re.search(r"[^\0-\x7f]{4}", text)))
     if misread or "\0" in text or decoded.contains_replacement_characters:
@@ -44,7 +47,7 @@ def read_text(path: Path, encoding: str = DEFAULT_ENCODING, limit: int = MAX_TEX
             f"{path}: not text in UTF-8 or {encoding}. Save it as UTF-8, "
             "or set caption_encoding to its encoding (such as gbk or shift_jis)."
         )
-    return text
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager

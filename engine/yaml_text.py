@@ -28,7 +28,7 @@ class YamlFile:
         try:
             roots = [self._node(next(events), events, 0) for e in events if type(e) is yaml.DocumentStartEvent]
         except yaml.MarkedYAMLError as error:
-            raise self.misread(error.problem_mark.line if error.problem_mark else 0, str(error.problem)) from None
+            raise self.misread(error.problem_mark.line if error.problem_mark else 0, str(error.problem)[:80]) from None
         except yaml.YAMLError:
             raise TagloomError(f"{self.path}: holds a control character. Remove it.") from None
         roots = [root for root in roots if root.value]
@@ -52,13 +52,15 @@ class YamlFile:
         except TagloomError as error:
             raise self.error(node.line, str(error)) from None
 
+    def source(self, line: int) -> str:
+        return "".join(self.text.split("\n")[line : line + 1])[:200]
+
     def error(self, line: int, message: str) -> TagloomError:
         return TagloomError(f"{self.path}, line {line + 1}: {message}")
 
     def misread(self, line: int, problem: str) -> TagloomError:
         """An error for text that YAML takes for syntax. It shows the line as it should be written."""
-        source = [*self.text.splitlines()[line : line + 1], ""][0][:200]
-        parts = re.fullmatch(r" *(- +tag: +|\w+: +|- +(?!tag:))([^\s'\"].*)", source)
+        parts = re.fullmatch(r" *(- +tag: +|\w+: +|- +(?!tag:))([^\s'\"].*)", self.source(line))
         if not parts:
             return self.error(line, f"{problem}. Check its quotes, and indent with spaces like the lines around it.")
         quoted = parts[1] + "'" + parts[2].strip().replace("'", "''") + "'"

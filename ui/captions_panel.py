@@ -20,7 +20,7 @@ from ..engine.dataset.images import load_pixels
 from ..engine.errors import TagloomError
 from ..engine.settings import CAPTION_GROUPS, DatasetSettings, Setting, schema
 from .host import Host
-from .widgets import Form, message
+from .widgets import Form, message, on_change
 
 _PAGE_SIZE, _THUMBNAIL, _MAX_MESSAGES = 6, 144, 10
 _EPOCH, _PAGE = Setting("epoch", int, 0, "", 0, 10**12), Setting("page", int, 1, "", 1)
@@ -58,9 +58,8 @@ class CaptionsPanel:
         for trigger in (load.click, folder.submit):
             trigger(self._reload, inputs, view)
         typed = ("data", "caption_encoding", "caption_separator")  # not at every letter
-        for name in ("epoch", "page", *schema(*CAPTION_GROUPS)):
-            if name not in typed:
-                form.widgets[name].change(self._draw, inputs, view, show_progress="hidden")
+        live = [form.widgets[name] for name in ("epoch", "page", *schema(*CAPTION_GROUPS)) if name not in typed]
+        on_change(live, self._draw, inputs, view)
 
     def _reload(self, sent: Mapping[Any, Any]) -> str:
         self._read.cache_clear()

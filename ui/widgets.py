@@ -1,6 +1,6 @@
 """Gradio widgets derived from the settings, in the forms that Gradio 3.41 to 6 share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from html import escape
 from typing import Any
 
@@ -43,6 +43,16 @@ def _widget(name: str) -> Any:
     if setting.default is None or setting.kind is str:  # Gradio 3 shows an empty number as 0
         return gr.Textbox(setting.default, placeholder="default", max_lines=1, **common)
     return gr.Number(setting.default, step=1 if setting.kind is int else 0.01, **common)
+
+
+def on_change(widgets: list[Any], handler: Callable[..., Any], inputs: Any, outputs: Any) -> None:
+    """Run `handler` on any change, so that what it shows last comes from the last change."""
+    call = {"fn": handler, "inputs": inputs, "outputs": outputs, "show_progress": "hidden"}
+    if int(gr.__version__.split(".")[0]) >= 4:
+        gr.on([widget.change for widget in widgets], trigger_mode="always_last", **call)
+        return
+    for widget in widgets:  # Gradio 3 drops a change that comes while the handler runs
+        widget.change(**call).then(**call)
 
 
 def message(text: str, kind: str = "note") -> str:

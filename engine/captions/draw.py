@@ -47,7 +47,9 @@ def read_draws(draft: Draft, limit: Limit, origins: list[tuple[str, int, int]]) 
     texts = draft.lexicon.texts
     counts = (limit.tokens(draft) != NO_TOKEN).sum(axis=(1, 2))
     columns = (counts, draft.shortened, draft.pieces, draft.roles, draft.fates)
-    for (image, epoch, repeat), count, shortened, *row in zip(origins, *(column.tolist() for column in columns), strict=True):
+    for (image, epoch, repeat), count, shortened, *row in zip(
+        origins, *(column.tolist() for column in columns), strict=True
+    ):
         pieces = [(texts[piece], role, fate) for piece, role, fate in zip(*row, strict=True) if fate != _ABSENT]
         caption = JOINER.join([text for text, _, fate in pieces if fate <= _CLIPPED])
         if limit.truncate == "hard" and count == limit.max_tokens:

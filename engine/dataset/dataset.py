@@ -16,7 +16,9 @@ class Example(NamedTuple):
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Example":
         caption = Caption(**stored["caption"])
-        return cls(**stored)._replace(caption=caption._replace(tags=tuple(caption.tags), weights=tuple(caption.weights)))
+        return cls(**stored)._replace(
+            caption=caption._replace(tags=tuple(caption.tags), weights=tuple(caption.weights))
+        )
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"caption": self.caption._asdict()}

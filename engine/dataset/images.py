@@ -64,10 +64,10 @@ def file_digest(path: str) -> str:
 def inspect_picture(path: str) -> Picture:
     """Decodes the whole file, because a cut-off file has a good header."""
     with _opened(path) as image:
-        (width, height), turned = image.size, image.format != "TIFF"
+        width, height = image.size
         image.draft(None, (1, 1))
         image.load()
-        if not turned:  # Pillow turns TIFFs as it loads them
+        if image.format == "TIFF":  # Pillow turns these as it loads them
             width, height = image.size
         elif image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
             width, height = height, width
@@ -80,7 +80,7 @@ def load_pixels(path: str, at_least: int | None = None) -> Image.Image:
         if at_least:
             file.draft(None, (at_least, at_least))
         file.load()
-        image = ImageOps.exif_transpose(file)
+        image = file if file.format == "TIFF" else ImageOps.exif_transpose(file)
         profile = image.info.get("icc_profile")
         if image.mode.startswith("I"):
             image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))

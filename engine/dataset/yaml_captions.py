@@ -12,7 +12,7 @@ from .layers import OPTIONS, Layer
 _WEIGHT = Setting("weight", float, 1.0, "How early a tag tends to come.")
 _KEYS = ("main_prompt", "tags", *OPTIONS)
 # The widely copied example of the format has lost the indentation of its `weight:` lines.
-_LOOSE_WEIGHT = re.compile(r"^( *- +)(tag:.*\n(?:[ \t]*\r?\n)*)[ \t]*(?=weight:)", re.MULTILINE)
+_LOOSE_WEIGHT = re.compile(r"^( *- +)(tag:.*\n(?:[ \t]*\n)*)[ \t]*(?=weight:)", re.MULTILINE)
 
 
 def read_yaml_layer(path: Path, text: str, separator: str | None, warnings: list[str]) -> Layer:
@@ -22,6 +22,8 @@ def read_yaml_layer(path: Path, text: str, separator: str | None, warnings: list
         name = key.lower()
         if name == "main_prompt":
             main = clean(file.scalar(key, node))
+            if not main and re.search(r": +#\S", file.source(node.line)):
+                raise file.misread(node.line, "YAML reads this prompt as a comment")
         elif name == "tags":
             tags = _tags(file, node, separator, warnings)
         elif name in OPTIONS:

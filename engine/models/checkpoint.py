@@ -15,6 +15,7 @@ class Checkpoint:
     name: str  # for metadata: never a local path
     family: str
     resolution: int  # what it was trained at
+    text_layers: int  # of its shallowest text encoder
     configs: dict[str, Config]  # by diffusers' folder names: unet, vae, text_encoder, scheduler…
 
     def digest(self) -> str:

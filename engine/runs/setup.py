@@ -26,6 +26,10 @@ def plan_job(
     if missing := [name for name in ("torch", "diffusers", "transformers") if not find_spec(name)]:
         raise TagloomError(f'Training needs {missing[0]}. Run: "{sys.executable}" -m pip install {" ".join(missing)}')
     checkpoint = find_checkpoint(settings.model)
+    if settings.clip_skip > checkpoint.text_layers:
+        raise TagloomError(
+            f"clip_skip cannot be '{settings.clip_skip}'. This model allows 1 to {checkpoint.text_layers}."
+        )
     dataset, pictures = survey(captions.dataset, counter)
     settings = replace(
         settings,

@@ -10,7 +10,17 @@ from ...errors import TagloomError
 from ...files import read_text
 from ..checkpoint import Checkpoint, Config, Shapes, weight_files
 from .keys import current_key
-from .variants import SCHEDULE, UNET_PREFIX, VAE_PREFIX, VARIANTS, Encoder, clip_config, unet_config, vae_config
+from .variants import (
+    SCHEDULE,
+    UNET_PREFIX,
+    VAE_PREFIX,
+    VARIANTS,
+    Encoder,
+    clip_config,
+    unet_config,
+    vae_config,
+    whole_depth,
+)
 
 
 def describe_file(path: Path, shapes: Shapes, metadata: dict[str, str]) -> Checkpoint | None:
@@ -34,7 +44,7 @@ def describe_file(path: Path, shapes: Shapes, metadata: dict[str, str]) -> Check
     if family == "sd2":
         configs["text_encoder"]["num_hidden_layers"] -= 1  # never read, so diffusers folders leave it out too
     configs["scheduler"] = SCHEDULE | _prediction(path, shapes, metadata)
-    return Checkpoint(str(path), path.name, family, VARIANTS[family].resolution, configs)
+    return Checkpoint(str(path), path.name, family, VARIANTS[family].resolution, _text_layers(family, configs), configs)
 
 
 def describe_folder(path: Path, name: str) -> Checkpoint | None:
@@ -55,7 +65,11 @@ def describe_folder(path: Path, name: str) -> Checkpoint | None:
     }
     size = unet.get("sample_size")
     resolution = max(size * 8, 64) if isinstance(size, int) else VARIANTS[family].resolution
-    return Checkpoint(str(path), name, family, resolution, configs)
+    return Checkpoint(str(path), name, family, resolution, _text_layers(family, configs), configs)
+
+
+def _text_layers(family: str, configs: dict[str, Config]) -> int:
+    return min(whole_depth(family, configs[encoder.part]) for encoder in VARIANTS[family].encoders)
 
 
 def _json(path: Path) -> Config:

@@ -14,7 +14,7 @@ from ...settings import TrainSettings
 from ..checkpoint import Checkpoint
 from .clip import ClipEncoder
 from .keys import unet_key
-from .variants import VARIANTS, Encoder
+from .variants import VARIANTS, Encoder, whole_depth
 from .weights import read_part, write_single_file
 
 _SD2_TELLTALE = "up_blocks.3.attentions.2.transformer_blocks.0.norm1.bias"
@@ -48,11 +48,8 @@ class StableDiffusion:
             self.schedule["rescale_betas_zero_snr"] = False  # pure noise says nothing to a model that predicts noise
 
     def _clip(self, encoder: Encoder) -> ClipEncoder:
-        config = self.checkpoint.configs[encoder.part]
-        layers = config["num_hidden_layers"] + (self.checkpoint.family == "sd2")  # its config omits the last
-        if self.clip_skip > layers:
-            raise TagloomError(f"clip_skip cannot be {self.clip_skip}: the text encoder has {layers} layers. Lower it.")
-        return ClipEncoder(encoder, config, layers + 1 - self.clip_skip, normalised=self.checkpoint.family != "sdxl")
+        family, config = self.checkpoint.family, self.checkpoint.configs[encoder.part]
+        return ClipEncoder(encoder, config, whole_depth(family, config) + 1 - self.clip_skip, family != "sdxl")
 
     def _guess_prediction(self) -> str:
         """SD 2 files carry no marker. One bias is spread wider in the v models; ComfyUI draws the line here too."""

@@ -95,3 +95,8 @@ def clip_config(encoder: Encoder, width: int, layers: int, inner: int) -> Config
         "bos_token_id": START,
         "eos_token_id": END,
     }
+
+
+def whole_depth(family: str, config: Config) -> int:
+    """A text encoder's layers as clip skip counts them. SD 2's config omits the last."""
+    return int(config["num_hidden_layers"]) + (family == "sd2")

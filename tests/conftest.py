@@ -1,0 +1,48 @@
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import settings
+
+from tagloom import cli
+from tagloom.engine import demo
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    os.environ["TAGLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo") / "data"
+    demo.write_dataset(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A tiny diffusers folder for each family."""
+    root = tmp_path_factory.mktemp("models")
+    for family in demo.FAMILIES:
+        demo.write_model(root / family, family)
+    return {family: root / family for family in demo.FAMILIES}
+
+
+@pytest.fixture
+def tagloom(capsys):
+    """Runs the command line in this process."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        code = cli.main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        records = [json.loads(line) for line in out.splitlines()] if "--json" in arguments else None
+        return SimpleNamespace(code=code, out=out, err=err, records=records)
+
+    return run

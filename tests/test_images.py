@@ -1,0 +1,87 @@
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from kit import IMAGE, make_job, write
+from PIL import Image
+
+from tagloom.engine.dataset.buckets import fit, frame
+from tagloom.engine.dataset.images import inspect_picture, load_pixels
+from tagloom.engine.errors import TagloomError
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "suffix", "options", "expected"),
+    [
+        ("RGBA", (255, 0, 0, 0), "png", {}, (255, 255, 255)),
+        ("RGBA", (0, 0, 0, 128), "png", {}, (127, 127, 127)),
+        ("LA", (0, 0), "png", {}, (255, 255, 255)),
+        ("P", 0, "png", {"transparency": 0}, (255, 255, 255)),
+        ("RGB", (1, 2, 3), "png", {"transparency": (1, 2, 3)}, (255, 255, 255)),
+        ("I;16", 257 * 100, "png", {}, (100, 100, 100)),
+        ("CMYK", (255, 0, 0, 0), "jpg", {}, (0, 255, 255)),
+        ("1", 1, "bmp", {}, (255, 255, 255)),
+        ("RGB", (9, 99, 199), "png", {"icc_profile": b"damaged"}, (9, 99, 199)),
+    ],
+)
+def test_pixels_become_srgb_on_white(tmp_path, mode, colour, suffix, options, expected):
+    Image.new(mode, (8, 8), colour).save(path := tmp_path / f"a.{suffix}", **options)
+    assert load_pixels(str(path)).getpixel((4, 4)) == pytest.approx(expected, abs=1)
+
+
+def test_a_colour_profile_is_applied(tmp_path):
+    from PIL import ImageCms
+
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = profile.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+    Image.new("RGB", (8, 8), (255, 0, 0)).save(tmp_path / "a.png", icc_profile=swapped)
+    assert load_pixels(str(tmp_path / "a.png")).getpixel((0, 0)) == pytest.approx((0, 0, 255), abs=2)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif"])
+def test_exif_rotation_gives_an_upright_portrait(tmp_path, suffix):
+    image, exif = Image.new("RGB", (96, 64)), Image.Exif()
+    image.paste("white", (0, 0, 48, 64))
+    exif[0x0112] = 6
+    image.save(path := tmp_path / f"a.{suffix}", exif=exif)
+    picture, pixels = inspect_picture(str(path)), load_pixels(str(path))
+    assert pixels.size == picture[:2] == (64, 96)
+    assert pixels.getpixel((32, 10))[0] > 200 > 50 > pixels.getpixel((32, 86))[0]
+    framing = frame(picture.width, picture.height, 64)
+    assert framing.height > framing.width
+
+
+def test_broken_images_are_all_named_before_training(tmp_path, models):
+    files = {"good.png": IMAGE, "text.jpg": "hello", "empty.webp": b""}
+    for suffix, kind in (("png", "PNG"), ("jpg", "JPEG")):
+        whole = io.BytesIO()
+        Image.effect_noise((200, 200), 60).save(whole, kind)
+        files[f"half.{suffix}"] = whole.getvalue()[: whole.tell() // 2]
+    with pytest.raises(TagloomError) as refusal:
+        make_job(write(tmp_path, files), models["sd15"])
+    assert [name for name in files if name not in str(refusal.value)] == ["good.png"]
+    assert len(make_job(tmp_path, models["sd15"], skip_bad_files=True).pictures) == 1
+
+
+@given(st.integers(1, 9000), st.integers(1, 9000), st.integers(8, 256).map(lambda n: n * 8))
+def test_buckets_fit_the_area_and_the_vae(width, height, resolution):
+    framing = frame(width, height, resolution)
+    assert 0.7 * resolution**2 < framing.width * framing.height <= resolution**2
+    assert framing.width % 8 == framing.height % 8 == 0
+    assert min(framing.left, framing.top) == 0
+    if 1 / 3 < width / height < 3:
+        assert framing.width / framing.height == pytest.approx(width / height, rel=0.25)
+
+
+def test_usual_sizes_get_the_usual_buckets():
+    assert frame(3000, 3000, 512) == (512, 512, 0, 0)
+    assert frame(2000, 3000, 1024) == (832, 1216, 0, 16)
+
+
+def test_the_crop_is_where_the_framing_says():
+    ramp = Image.fromarray(np.arange(250, dtype=np.uint8)[None].repeat(32, axis=0))
+    framing = frame(250, 32, 64)
+    assert (framing.width, framing.height) == (128, 32)
+    assert fit(ramp, framing).getpixel((0, 0)) == framing.left == 61
