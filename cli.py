@@ -2,20 +2,27 @@
 
 import argparse
 import io
+import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 from tqdm import tqdm
 
 from . import __version__
 from .engine import demo
-from .engine.dataset.caption_set import CaptionSet, describe
+from .engine.captions.draw import describe
+from .engine.dataset.caption_set import CaptionSet
+from .engine.dataset.check import Check
+from .engine.dataset.exposure import describe_exposure, measure_exposure, write_csv
+from .engine.dataset.survey import survey
 from .engine.errors import TagloomError, suggestion
 from .engine.files import numbered, typed_path
+from .engine.models.finder import find_checkpoint
 from .engine.runs.run import Run
 from .engine.runs.setup import check_unused, create_run, plan_job
 from .engine.runs.worker import Worker
@@ -26,9 +33,14 @@ Values = dict[str, Any]
 OUT = Setting("out", str, None, "A new folder for the run. The result is named after it.")
 EPOCH = Setting("epoch", int, 0, "The first epoch to show. Epochs count from 0.", 0, 10**12)
 EPOCHS = Setting("epochs", int, None, "How many epochs to show. Default: 1.", 1, 10**6)
-JSON = Setting("json", bool, False, "Print one JSON object a line.")
+JSON = Setting("json", bool, False, "Print JSON, one object a line.")
+CSV = Setting("csv", str, None, "Write the whole table to this new file too.")
 CONFIG = Setting("config", str, None, "A YAML file of settings. Flags win over it.")
-_CONFIG_KEYS = SETTINGS | {setting.name: setting for setting in (OUT, EPOCH, JSON)}
+_CONFIG_KEYS = SETTINGS | {setting.name: setting for setting in (OUT, EPOCH, JSON, CSV)}
+
+
+class _Exit(Exception):
+    """The command has said all there is to say, and ends with this code."""
 
 
 def captions(values: Values) -> None:
@@ -36,8 +48,31 @@ def captions(values: Values) -> None:
     caption_set = CaptionSet.from_settings(values).accepted()
     _warn(caption_set)
     draws = caption_set.preview(values.get("epoch", 0), values.get("epochs") or 1)
-    lines = (draw.to_json() for draw in draws) if values.get("json") else describe(draws)
-    sys.stdout.writelines(line + "\n" for line in lines)
+    _print((draw.to_json() for draw in draws) if values.get("json") else describe(draws), sys.stdout)
+
+
+def check(values: Values) -> None:
+    """Report all that is wrong or doubtful in a dataset, and how it will be trained."""
+    settings, caption_set = TrainSettings.pick(values), CaptionSet.from_settings(values)
+    resolution = settings.resolution or (find_checkpoint(settings.model).resolution if settings.model else 512)
+    with _counter("Checking images") as counter:
+        dataset, pictures = survey(caption_set.dataset, counter)
+    dataset = dataset.accepted() if dataset.skip_bad_files and dataset.examples else dataset
+    report = Check(CaptionSet(dataset, caption_set.recipe), pictures, resolution, settings.batch_size)
+    _print([json.dumps(report.to_json(), ensure_ascii=False)] if values.get("json") else report.describe(), sys.stdout)
+    if dataset.errors:
+        raise _Exit(1)
+
+
+def exposure(values: Values) -> None:
+    """Show how often each tag reaches the model."""
+    caption_set = CaptionSet.from_settings(values).accepted()
+    _warn(caption_set)
+    report = measure_exposure(caption_set, values.get("epoch", 0), values.get("epochs") or 10)
+    if values.get("csv"):
+        write_csv(report, typed_path(values["csv"]))
+    records = (json.dumps(tag._asdict(), ensure_ascii=False) for tag in report.tags)
+    _print(records if values.get("json") else describe_exposure(report, most=40), sys.stdout)
 
 
 def train(values: Values) -> None:
@@ -49,7 +84,7 @@ def train(values: Values) -> None:
     caption_set = CaptionSet.from_settings(values)
     with _counter("Checking images") as counter:
         job = plan_job(caption_set, settings, counter=counter)
-    _warn(job.captions)
+    _print(job.check.describe(most=3), sys.stderr)
     _follow(create_run(folder, job))
 
 
@@ -84,8 +119,11 @@ def run_demo(values: Values) -> None:
 
 
 def _warn(caption_set: CaptionSet) -> None:
-    for warning in caption_set.dataset.warnings:
-        print(f"Warning: {warning}", file=sys.stderr)
+    _print((f"Warning: {warning}" for warning in caption_set.dataset.warnings), sys.stderr)
+
+
+def _print(lines: Iterable[str], stream: TextIO) -> None:
+    stream.writelines(line + "\n" for line in lines)
 
 
 @contextmanager
@@ -114,7 +152,7 @@ def _follow(run: Run) -> None:
         progress = worker.poll()
     if progress.status == "stopped":
         print(f'{progress.describe()} Go on with: tagloom resume "{run.folder}"')
-        sys.exit(130)
+        raise _Exit(130)
     print(f"{progress.describe()} The result is {run.result}")
 
 
@@ -134,6 +172,16 @@ _DATA = ("data", "?", SETTINGS["data"].help)
 # For each command: what runs it, its positional argument, and its flags.
 COMMANDS: dict[str, tuple[Callable[[Values], None], tuple[str, str | None, str] | None, list[Setting]]] = {
     "captions": (captions, _DATA, [EPOCH, EPOCHS, JSON, *_CAPTION_FLAGS]),
+    "check": (
+        check,
+        _DATA,
+        [JSON, *(SETTINGS[name] for name in ("resolution", "batch_size", "model")), *_CAPTION_FLAGS],
+    ),
+    "exposure": (
+        exposure,
+        _DATA,
+        [EPOCH, replace(EPOCHS, help="How many epochs to count. Default: 10."), JSON, CSV, *_CAPTION_FLAGS],
+    ),
     "train": (train, None, [OUT, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
     "resume": (resume, ("run", None, "The run folder."), []),
     "ui": (
@@ -229,6 +277,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return work(Path(arguments[1]), int(arguments[2]))
         _run(arguments)
         sys.stdout.flush()
+    except _Exit as ending:
+        return int(ending.args[0])
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

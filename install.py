@@ -8,7 +8,9 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-NEEDED = ("beautifulsoup4", "diffusers", "filelock", "psutil", "pyyaml", "tqdm")
+NEEDED = ("beautifulsoup4", "diffusers", "filelock", "psutil", "pyyaml", "tqdm") + ("tomli",) * (
+    sys.version_info < (3, 11)
+)
 
 
 def installed() -> dict[str, str]:

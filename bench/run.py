@@ -7,7 +7,7 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-NAMES = ("step",)
+NAMES = ("step", "captions", "scan")
 
 
 def main() -> None:
@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument(
         "--vae", help="step: a diffusers VAE, such as stabilityai/sd-vae-ft-mse, in place of a random one"
     )
+    parser.add_argument("--everydream2", help="scan: a checkout of EveryDream2, to compare the first scan with")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TAGLOOM_CACHE"] = str(Path(scratch, "cache"))

@@ -1,11 +1,41 @@
-"""The one exception that front ends show as a plain message."""
+"""What is wrong with something that the user gave, and the one exception that front ends show as a plain message."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Problem(NamedTuple):
+    cause: str
+    remedy: str = ""
+    file: str = ""
+    line: int | None = None
+    kind: str = "bad_file"
+
+    def __str__(self) -> str:
+        place = self.file + (f", line {self.line}" if self.line else "")
+        return (f"{place}: " if place else "") + (f"{self.cause}. {self.remedy}" if self.remedy else self.cause)
 
 
 class TagloomError(Exception):
     """Something the user can mend. The message names the cause and the remedy."""
+
+    def __init__(self, cause: str, remedy: str = "", file: str | Path = "", line: int | None = None) -> None:
+        self.problem = Problem(cause, remedy, str(file), line)
+        super().__init__(str(self.problem))
+
+
+@contextmanager
+def blaming(file: str | Path, line: int | None = None) -> Iterator[None]:
+    """Names this file in errors that name none."""
+    try:
+        yield
+    except TagloomError as error:
+        if error.problem.file:
+            raise
+        raise TagloomError(error.problem.cause, error.problem.remedy, file, line) from None
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

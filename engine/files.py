@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from bs4.dammit import UnicodeDammit
-
 from .errors import TagloomError
 
 MAX_TEXT_BYTES = 1_000_000
@@ -28,26 +26,34 @@ def cache_folder() -> Path:
     return typed_path(os.environ.get("TAGLOOM_CACHE") or "~/.cache/tagloom")
 
 
-def read_text(path: Path, encoding: str = DEFAULT_ENCODING, limit: int = MAX_TEXT_BYTES) -> str:
-    """The text of a Unicode file or, failing that, of one in `encoding`. Never garbled text."""
+def read_bytes(path: str | Path, limit: int = MAX_TEXT_BYTES) -> bytes:
     try:
-        if path.stat().st_size > limit:
-            raise TagloomError(f"{path}: larger than {limit // 10**6} MB. Shorten it or move it away.")
-        data = path.read_bytes()
+        with open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > limit:
+                raise TagloomError(f"larger than {limit // 10**6} MB", "Make it smaller, or move it away.", path)
+            return file.read()
     except OSError as error:
-        raise TagloomError(f"{path}: cannot be read ({error.strerror}). Check the name and permissions.") from None
+        raise TagloomError(f"cannot be read ({error.strerror})", "Check the name and permissions.", path) from None
+
+
+def decode(path: str | Path, data: bytes, encoding: str = DEFAULT_ENCODING) -> tuple[str, bool]:
+    """The text of a Unicode file or, failing that, of one in `encoding`; and whether it was Unicode. Never garbled."""
+    from bs4.dammit import UnicodeDammit  # slow to import, and an indexed dataset needs no decoding
+
     if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return ""  # UnicodeDammit takes an empty result for a failure
+        return "", True  # UnicodeDammit takes an empty result for a failure
     decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding])
     text, found = decoded.unicode_markup or "", decoded.original_encoding or ""
     legacy = not found.startswith("utf")
     misread = legacy and (found != encoding or (found == DEFAULT_ENCODING and re.search(r"[^\0-\x7f]{4}", text)))
     if misread or "\0" in text or decoded.contains_replacement_characters:
-        raise TagloomError(
-            f"{path}: not text in UTF-8 or {encoding}. Save it as UTF-8, "
-            "or set caption_encoding to its encoding (such as gbk or shift_jis)."
-        )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        remedy = "Save it as UTF-8, or set caption_encoding to its encoding (such as gbk or shift_jis)."
+        raise TagloomError(f"not text in UTF-8 or {encoding}", remedy, path)
+    return text.replace("\r\n", "\n").replace("\r", "\n"), not legacy
+
+
+def read_text(path: str | Path) -> str:
+    return decode(path, read_bytes(path))[0]
 
 
 @contextmanager

@@ -10,10 +10,11 @@ from typing import Any, TypeVar, cast, get_args
 
 from .errors import TagloomError, suggestion
 from .files import DEFAULT_ENCODING, read_text
-from .yaml_text import YamlFile
+from .yaml_text import Node, YamlFile
 
 CHUNK_TOKENS = 75
 DEFAULT_STEPS = 1000
+_LISTS = ("remove_tags", "rename_tags", "tag_weights")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -35,7 +36,7 @@ class Setting:
         """The value in this setting's type, from text or from a widget."""
         text = str(value).strip()
         word = text.lower()
-        if self.default is None and word in ("", "none", "null", "auto", "~"):
+        if self.default is None and (value is None or not word or (self.kind is not str and word in ("auto", "none"))):
             return None
         if self.kind is bool:
             if word not in _TRUTH:
@@ -61,7 +62,7 @@ class Setting:
         return int(number) if whole else number
 
     def _refusal(self, text: str, expected: str) -> TagloomError:
-        return TagloomError(f"{self.name} cannot be '{text[:40]}'. Use {expected}.")
+        return TagloomError(f"{self.name} cannot be '{text[:40]}'", f"Use {expected}.")
 
 
 def setting(default: Any, help: str, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()) -> Any:
@@ -94,7 +95,9 @@ def schema(*groups: type) -> dict[str, Setting]:
 
 @dataclass(frozen=True)
 class DatasetSettings(Group):
-    data: str | None = setting(None, "The folder of images and captions.")
+    data: str | None = setting(
+        None, "A folder of images and captions, a kohya dataset TOML, or a JSON, JSONL or CSV list."
+    )
     caption_encoding: str = setting(DEFAULT_ENCODING, "The encoding of caption files that are not Unicode.")
     caption_separator: str | None = setting(None, "What separates tags in caption files, in place of commas.")
     skip_bad_files: bool = setting(False, "Leave out images that are broken or have a broken caption.")
@@ -116,6 +119,31 @@ class SeedSettings(Group):
 
 
 @dataclass(frozen=True)
+class VariantSettings(Group):
+    one_line: bool = setting(False, "Draw one line of a caption file each time, in place of all lines.")
+    wildcards: bool = setting(False, "Draw one of the choices in {a|b} each time.")
+
+
+@dataclass(frozen=True)
+class RuleSettings(Group):
+    trigger: str | None = setting(None, "A word or phrase to put first in every caption.")
+    remove_tags: str | None = setting(None, "Tags to leave out, such as: watermark, * username. A * matches any text.")
+    rename_tags: str | None = setting(None, "Tags to rename, such as: 1girl -> woman, * smile -> smile.")
+    tag_weights: str | None = setting(None, "Weights for the shuffle, such as: smile: 2, * background: 0.3.")
+    underscores_to_spaces: bool = setting(False, "Teach long_hair as long hair. Emoticons such as ^_^ stay.")
+
+
+@dataclass(frozen=True)
+class TagDropoutSettings(Group):
+    tag_dropout: float = setting(0.0, "The chance of leaving out each tag. The main prompt and kept tags stay.", 0, 1)
+
+
+@dataclass(frozen=True)
+class CaptionDropoutSettings(Group):
+    caption_dropout: float = setting(0.0, "The chance of training an image with an empty caption.", 0, 1)
+
+
+@dataclass(frozen=True)
 class ShuffleSettings(Group):
     shuffle_tags: bool = setting(False, "Put the tags in a new random order in every epoch.")
     keep_tags: int = setting(0, "How many tags after the main prompt stay in place.", 0, 2000)
@@ -130,6 +158,7 @@ class LimitSettings(Group):
         "End before the first tag that does not fit, or hard at the limit.",
         choices=("whole_tags", "hard"),
     )
+    balanced_order: bool = setting(False, "Let the tags of too long a caption take turns, so that each is soon seen.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -183,17 +212,37 @@ class TrainSettings(Group):
             raise TagloomError(f"resolution cannot be '{self.resolution}'. Use a multiple of 8, such as 512 or 1024.")
 
 
-RECIPE_GROUPS = (SeedSettings, ShuffleSettings, LimitSettings)
+RECIPE_GROUPS = (
+    SeedSettings,
+    VariantSettings,
+    RuleSettings,
+    TagDropoutSettings,
+    ShuffleSettings,
+    LimitSettings,
+    CaptionDropoutSettings,
+)
 CAPTION_GROUPS = (DatasetSettings, *RECIPE_GROUPS)
 SETTINGS = schema(*CAPTION_GROUPS, TrainSettings)
 
 
 def read_config(path: Path, known: Mapping[str, Setting]) -> dict[str, Any]:
-    file = YamlFile(path, read_text(path))
+    file = YamlFile(str(path), read_text(path))
     values = {}
     for key, node in file.mapping().items():
         name = key.lower().replace("-", "_")
         if name not in known:
-            raise file.error(node.line, f"unknown setting '{key}'. {suggestion(name, known)}")
+            raise file.error(node.line, f"unknown setting '{key}'", suggestion(name, known))
+        if name in _LISTS:
+            node = Node(_as_lines(file, key, node), node.line)
         values[name] = file.parse(key, node, known[name].parse) if node.value else known[name].default
     return values
+
+
+def _as_lines(file: YamlFile, key: str, node: Node) -> str:
+    """Tag rules may be written as YAML lists or mappings."""
+    if isinstance(node.value, list):
+        return "\n".join(_as_lines(file, key, item) for item in node.value)
+    if isinstance(node.value, dict):
+        link = " -> " if "rename" in key else ": "
+        return "\n".join(name + link + file.scalar(key, item) for name, item in node.value.items())
+    return node.value

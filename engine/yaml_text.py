@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
@@ -10,15 +9,27 @@ import yaml
 from .errors import TagloomError
 
 _MAX_DEPTH = 16
+_EMPTY = ("null", "~")  # as programs write "nothing"
 
 
 class Node(NamedTuple):
     value: "str | list[Node] | dict[str, Node]"
-    line: int  # from 0
+    line: int | None  # from 1
+
+
+def as_node(value: Any, line: int | None = None, depth: int = 0) -> Node:
+    """Parsed JSON in the same form, so that one reader serves both."""
+    if depth > _MAX_DEPTH:
+        raise TagloomError("nested too deeply", "Flatten it.")
+    if isinstance(value, dict):
+        return Node({key: as_node(item, line, depth + 1) for key, item in value.items()}, line)
+    if isinstance(value, list):
+        return Node([as_node(item, line, depth + 1) for item in value], line)
+    return Node("" if value is None else str(value), line)
 
 
 class YamlFile:
-    def __init__(self, path: Path, text: str) -> None:
+    def __init__(self, path: str, text: str) -> None:
         self.path, self.text = path, text
 
     def mapping(self) -> dict[str, Node]:
@@ -28,16 +39,17 @@ class YamlFile:
         try:
             roots = [self._node(next(events), events, 0) for e in events if type(e) is yaml.DocumentStartEvent]
         except yaml.MarkedYAMLError as error:
-            raise self.misread(error.problem_mark.line if error.problem_mark else 0, str(error.problem)[:80]) from None
+            line = error.problem_mark.line + 1 if error.problem_mark else None
+            raise self.misread(line, str(error.problem)[:80]) from None
         except yaml.YAMLError:
-            raise TagloomError(f"{self.path}: holds a control character. Remove it.") from None
+            raise self.error(None, "holds a control character", "Remove it.") from None
         roots = [root for root in roots if root.value]
         if len(roots) > 1:
-            raise self.error(roots[1].line, "a second YAML document starts here. Remove the --- above it.")
+            raise self.error(roots[1].line, "a second YAML document starts here", "Remove the --- above it.")
         if not roots:
             return {}
         if not isinstance(roots[0].value, dict):
-            raise self.error(roots[0].line, "expected lines of the form 'key: value'. Add the key, and a space.")
+            raise self.error(roots[0].line, "expected lines of the form 'key: value'", "Add the key, and a space.")
         return roots[0].value
 
     def scalar(self, key: str, node: Node) -> str:
@@ -50,28 +62,28 @@ class YamlFile:
         try:
             return convert(text)
         except TagloomError as error:
-            raise self.error(node.line, str(error)) from None
+            raise self.error(node.line, error.problem.cause, error.problem.remedy) from None
 
-    def source(self, line: int) -> str:
-        return "".join(self.text.split("\n")[line : line + 1])[:200]
+    def source(self, line: int | None) -> str:
+        return "".join(self.text.split("\n")[line - 1 : line])[:200] if line else ""
 
-    def error(self, line: int, message: str) -> TagloomError:
-        return TagloomError(f"{self.path}, line {line + 1}: {message}")
+    def error(self, line: int | None, cause: str, remedy: str) -> TagloomError:
+        return TagloomError(cause, remedy, self.path, line)
 
-    def misread(self, line: int, problem: str) -> TagloomError:
+    def misread(self, line: int | None, cause: str) -> TagloomError:
         """An error for text that YAML takes for syntax. It shows the line as it should be written."""
         parts = re.fullmatch(r" *(- +tag: +|\w+: +|- +(?!tag:))([^\s'\"].*)", self.source(line))
         if not parts:
-            return self.error(line, f"{problem}. Check its quotes, and indent with spaces like the lines around it.")
+            return self.error(line, cause, "Check its quotes, and indent with spaces like the lines around it.")
         quoted = parts[1] + "'" + parts[2].strip().replace("'", "''") + "'"
-        return self.error(line, f"{problem}. Check the indentation, and put text in quotes: {quoted}")
+        return self.error(line, cause, f"Check the indentation, and put text in quotes: {quoted}")
 
     def _node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
-        line, kind = event.start_mark.line, type(event)
+        line, kind = event.start_mark.line + 1, type(event)
         if event.anchor or event.tag:
             raise self.misread(line, "YAML aliases and types (*, &, !) are not read")
         if kind is yaml.ScalarEvent:
-            return Node(event.value, line)
+            return Node("" if event.value in _EMPTY and not event.style else event.value, line)
         if depth > _MAX_DEPTH:
             raise self.misread(line, "nested too deeply")
         children = []
@@ -83,6 +95,6 @@ class YamlFile:
         for key, value in zip(children[::2], children[1::2], strict=True):
             name = self.scalar("a key", key)
             if name in entries:
-                raise self.error(key.line, f"'{name}' is set twice. Keep one.")
-            entries[name] = Node(value.value, key.line)
+                raise self.error(key.line, f"'{name}' is set twice", "Keep one.")
+            entries[name] = value if value.line == key.line else Node(value.value, key.line)
         return Node(entries, line)

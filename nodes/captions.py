@@ -2,13 +2,16 @@
 
 from typing import Any
 
+from ..engine.captions.draw import describe
+from ..engine.captions.dropout import CaptionDropout, TagDropout
 from ..engine.captions.limit import Limit
 from ..engine.captions.recipe import Recipe, Step
+from ..engine.captions.rules import TagRules
 from ..engine.captions.shuffle import Shuffle
-from ..engine.dataset.caption_set import CaptionSet, describe
-from ..engine.dataset.folder import read_dataset
-from ..engine.dataset.listing import folder_stamp
-from ..engine.settings import DatasetSettings
+from ..engine.captions.variants import Variants
+from ..engine.dataset.caption_set import CaptionSet
+from ..engine.dataset.formats import dataset_stamp, read_dataset
+from ..engine.settings import DatasetSettings, schema
 from .inputs import CAPTIONS, CAPTIONS_INPUT, Inputs, Node, widget, widgets
 
 _PREVIEW_IMAGES, _PREVIEW_EPOCHS = 4, 3
@@ -24,11 +27,13 @@ class CaptionNode(Node):
         for step in steps:
             captions = captions.then(step)
         first = captions.only(captions.dataset.examples[:_PREVIEW_IMAGES])
-        return captions, "\n".join([*captions.dataset.warnings[:20], *describe(first.preview(0, _PREVIEW_EPOCHS))])
+        return captions, "\n".join(
+            [*map(str, captions.dataset.warnings[:20]), *describe(first.preview(0, _PREVIEW_EPOCHS))]
+        )
 
 
 class LoadCaptions(CaptionNode):
-    DESCRIPTION = "Reads a folder of images, with captions from text files, YAML files or the images' names."
+    DESCRIPTION = "Reads a folder of captioned images, a kohya dataset TOML, or a JSON, JSONL or CSV list."
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:
@@ -37,8 +42,9 @@ class LoadCaptions(CaptionNode):
         return {"required": required, "optional": widgets("skip_bad_files", "caption_encoding", "caption_separator")}
 
     @classmethod
-    def IS_CHANGED(cls, folder: str | None = None, **_: Any) -> str | float:
-        return folder_stamp(folder) if folder else float("nan")  # a linked folder is not shown here: always read it
+    def IS_CHANGED(cls, **values: Any) -> str:
+        # A linked folder is not shown here. That raises, and so ComfyUI reads the dataset each time.
+        return dataset_stamp(DatasetSettings.pick(values | {"data": values.get("folder")}))
 
     def run(self, folder: str, shuffle_seed: int, **values: Any) -> tuple[CaptionSet, str]:
         dataset = read_dataset(DatasetSettings(folder, **values)).accepted()
@@ -67,12 +73,40 @@ class WeightedShuffle(CaptionNode):
         return self.outputs(captions, Shuffle(shuffle_tags=True, weighted_shuffle=True))
 
 
-class TokenTruncate(CaptionNode):
-    DESCRIPTION = "Cuts each shuffled caption to the token limit. Wire it after the shuffles."
+class StepNode(CaptionNode):
+    """A node whose widgets are the settings of one step."""
+
+    STEP: Any
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:
-        return {"required": CAPTIONS_INPUT | widgets("max_tokens", "truncate")}
+        # Optional, so that a setting that is added later leaves saved API workflows valid.
+        return {"required": CAPTIONS_INPUT, "optional": widgets(*schema(cls.STEP))}
 
     def run(self, captions: CaptionSet, **values: Any) -> tuple[CaptionSet, str]:
-        return self.outputs(captions, Limit(**values))
+        return self.outputs(captions, self.STEP(**values))
+
+
+class TokenTruncate(StepNode):
+    DESCRIPTION = "Cuts each shuffled caption to the token limit. Wire it after the shuffles."
+    STEP = Limit
+
+
+class CaptionVariantsNode(StepNode):
+    DESCRIPTION = "Draws one line of each caption file, or one choice of each {a|b}, before any other step."
+    STEP = Variants
+
+
+class TagRulesNode(StepNode):
+    DESCRIPTION = "Puts a trigger first, and removes, renames or re-weights tags. Wire it before the shuffles."
+    STEP = TagRules
+
+
+class TagDropoutNode(StepNode):
+    DESCRIPTION = "Leaves out tags by chance, so that the model does not need all of them."
+    STEP = TagDropout
+
+
+class CaptionDropoutNode(StepNode):
+    DESCRIPTION = "Trains some draws with an empty caption."
+    STEP = CaptionDropout

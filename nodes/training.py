@@ -1,5 +1,6 @@
 """The node that trains, and the one that holds its less common settings."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,7 @@ class TrainStep(Node):
             settings = state.run.header()["settings"]
         wanted = TrainSettings.pick((settings or {}) | {"model": model, "mode": mode, "steps": steps})
         job = plan_job(captions, wanted, state, lambda done, total: display.show(done, total, "Checking images"))
+        logging.info("Tagloom: %s", "\n".join(job.check.describe(most=3)))
         run = create_named_run(Path(folder_paths.get_output_directory(), "tagloom"), name, job, reuse=True)
         if not run.result.exists():
             model_management.unload_all_models()

@@ -80,10 +80,8 @@ class Comfy:
 
     def complaints(self):
         lines = (self.base / "log").read_text(encoding="utf-8", errors="replace").splitlines()
-        # SD 1 and SDXL checkpoints have never held CLIP-L's projection, and ComfyUI remarks on that for all of them.
-        usual = ("text_projection.weight']", "logit_scale'")
         words = ("not loaded", "error lora", "missing", "unexpected", "left over", "import failed")
-        return [line for line in lines if any(w in line.lower() for w in words) and not any(u in line for u in usual)]
+        return [line for line in lines if any(w in line.lower() for w in words)]
 
 
 @pytest.fixture(scope="module")

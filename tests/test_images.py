@@ -8,7 +8,7 @@ from kit import IMAGE, make_job, write
 from PIL import Image
 
 from tagloom.engine.dataset.buckets import fit, frame
-from tagloom.engine.dataset.images import inspect_picture, load_pixels
+from tagloom.engine.dataset.images import load_pixels, upright_size
 from tagloom.engine.errors import TagloomError
 
 
@@ -46,10 +46,10 @@ def test_exif_rotation_gives_an_upright_portrait(tmp_path, suffix):
     image.paste("white", (0, 0, 48, 64))
     exif[0x0112] = 6
     image.save(path := tmp_path / f"a.{suffix}", exif=exif)
-    picture, pixels = inspect_picture(str(path)), load_pixels(str(path))
-    assert pixels.size == picture[:2] == (64, 96)
+    size, pixels = upright_size(str(path)), load_pixels(str(path))
+    assert pixels.size == size == (64, 96)
     assert pixels.getpixel((32, 10))[0] > 200 > 50 > pixels.getpixel((32, 86))[0]
-    framing = frame(picture.width, picture.height, 64)
+    framing = frame(*size, 64)
     assert framing.height > framing.width
 
 

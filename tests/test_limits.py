@@ -109,11 +109,11 @@ def test_max_caption_length_takes_whole_tags_until_one_does_not_fit(tags, length
     kept = order[: bool(main)]
     while len(kept) < len(order) and len(", ".join(order[: len(kept) + 1])) <= length:
         kept = order[: len(kept) + 1]
-    assert drawn(caption(main, *tags, max_length=length), **settings)[0].caption == ", ".join(kept)
+    assert drawn(caption(main, *tags, max_caption_length=length), **settings)[0].caption == ", ".join(kept)
 
 
 def test_limits_hold_without_any_step():
-    long, short = caption("m", *["word"] * 60), caption("m", "ab", "cd", max_length=5)
+    long, short = caption("m", *["word"] * 60), caption("m", "ab", "cd", max_caption_length=5)
     assert [draw.tokens for draw in caption_set([long, short], Recipe()).preview()] == [75, 3]
 
 

@@ -14,7 +14,11 @@ INPUTS = {
     "Load Captions": "folder shuffle_seed skip_bad_files caption_encoding caption_separator",
     "Shuffle Tags": "captions keep_tags",
     "Weighted Shuffle": "captions",
-    "Token Truncate": "captions max_tokens truncate",
+    "Token Truncate": "captions max_tokens truncate balanced_order",
+    "Caption Variants": "captions one_line wildcards",
+    "Tag Rules": "captions trigger remove_tags rename_tags tag_weights underscores_to_spaces",
+    "Tag Dropout": "captions tag_dropout",
+    "Caption Dropout": "captions caption_dropout",
     "Train Step": "captions checkpoint mode steps name settings state",
     "Train Settings": "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction "
     "warmup_steps weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states "
@@ -62,7 +66,7 @@ def test_untouched_settings_are_the_defaults_and_none_is_missing(nodes):
 
 def test_load_captions_notices_changed_files(nodes, tmp_path):
     stamps = []
-    for files in ({"a.png": IMAGE}, {}, {"s/a.txt": "new"}, {"s/a.txt": "edited"}):
+    for files in ({"a.png": IMAGE}, {}, {"a.txt": "new"}, {"a.txt": "edited"}):
         stamps.append(nodes["Load Captions"].IS_CHANGED(folder=str(write(tmp_path, files))))
     assert stamps[0] == stamps[1]
     assert len(set(stamps)) == 3

@@ -82,12 +82,12 @@ def test_images_and_repeats_are_independent():
     ("fields", "settings", "orders"),
     [
         ({}, {}, 1),
-        ({"shuffle": True}, {}, 6),
-        ({"shuffle": True}, {"keep_tags": 1}, 2),
-        ({"shuffle": False}, {"shuffle_tags": True}, 1),
-        ({"shuffle": False, "weighted": True}, {}, 1),
+        ({"shuffle_tags": True}, {}, 6),
+        ({"shuffle_tags": True}, {"keep_tags": 1}, 2),
+        ({"shuffle_tags": False}, {"shuffle_tags": True}, 1),
+        ({"shuffle_tags": False, "weighted": True}, {}, 1),
         ({"weighted": True}, {"weighted_shuffle": False}, 1),
-        ({"shuffle": True}, {"recipe": Recipe()}, 6),
+        ({"shuffle_tags": True}, {"recipe": Recipe()}, 6),
         ({"weighted": True}, {"recipe": Recipe()}, 1),
     ],
 )

@@ -5,6 +5,7 @@ import pytest
 import torch
 from diffusers import DDPMScheduler
 from kit import make_job, make_run, ready, same_tensors, train_here, trained_weights, write
+from PIL import Image
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,6 +16,7 @@ from tagloom.engine.models.sd.variants import SCHEDULE
 from tagloom.engine.runs.events import EventReader
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training import hardware
+from tagloom.engine.training.latents import LatentCache
 from tagloom.engine.training.memory import needs_checkpointing
 from tagloom.engine.training.objectives import make_objective
 from tagloom.engine.training.step import Trainer
@@ -199,3 +201,19 @@ def test_checkpointing_is_chosen_by_the_free_memory(data, models, monkeypatch):
     for gigabytes, expected in ((4, True), (16, False)):
         monkeypatch.setattr(hardware.Hardware, "free_bytes", lambda _, free=gigabytes << 30: free)
         assert needs_checkpointing(job, trainer) == expected
+
+
+def test_flips_loss_scales_and_batch_ids_reach_the_step(tmp_path, models):
+    write(tmp_path, {"x/a.png": (64, 64), "x/a.yaml": "flip_p: 0.25\nmultiply: 200\nbatch_id: x"})
+    Image.open(tmp_path / "x" / "a.png").transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(tmp_path / "mirror.png")
+    write(tmp_path, {"loss_scale.txt": "0,5"})
+    job = make_job(tmp_path, models["sd15"], steps=None, epochs=1, batch_size=256)
+    trainer, planned = ready(job)
+    one, many = sorted(planned, key=lambda batch: len(batch.latents))
+    assert (len(one.latents), len(many.latents)) == (1, 200)
+    assert trainer.loss(one) == trainer.loss(one._replace(loss_scales=torch.ones(1))) / 2
+    cache = LatentCache(job, trainer.model)
+    mirror, plain, flipped = (torch.from_numpy(cache.read(view)[0]) for view in ((0, False), (1, False), (1, True)))
+    assert mirror.equal(flipped)
+    nearer = (many.latents - flipped).flatten(1).norm(dim=1) < (many.latents - plain).flatten(1).norm(dim=1)
+    assert nearer.float().mean().item() == pytest.approx(0.25, abs=0.1)

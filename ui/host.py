@@ -3,7 +3,10 @@
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from ..engine.dataset.dataset import Dataset
+from ..engine.dataset.formats import read_dataset
 from ..engine.files import typed_path
+from ..engine.settings import DatasetSettings
 
 
 class Host:
@@ -17,8 +20,8 @@ class Host:
     def checkpoint_path(self, choice: str) -> str:
         return choice
 
-    def check_dataset_path(self, folder: str) -> None:
-        """Refuses a folder that visitors of the page may not read."""
+    def read_dataset(self, settings: DatasetSettings) -> Dataset:
+        return read_dataset(settings)
 
     def models_folder(self, mode: str) -> Path | None:
         """Where the host lists models of this kind."""

@@ -73,11 +73,12 @@ class TrainPanel:
             progress.describe(),
             "Saving and stopping…" * training.stopping,
             training.outcome,
-            *progress.notes[:10],
+            *progress.notes,
         ]
         share = 100 * progress.done / max(progress.total, 1)
         bar = f'<div class="tagloom-bar"><div style="width:{share:.1f}%"></div></div>'
-        return bar + "".join(message(line) for line in lines if line) + _chart([loss for _, loss in progress.losses])
+        chart = _chart([loss for _, loss in progress.losses])
+        return bar + "".join(message(line) for line in lines if line) + chart + message(training.report)
 
 
 def _chart(losses: list[float]) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..engine.captions.recipe import Recipe
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.errors import TagloomError
 from ..engine.files import safe_name
@@ -14,7 +15,7 @@ from ..engine.runs.events import Progress
 from ..engine.runs.run import Run
 from ..engine.runs.setup import create_named_run, plan_job
 from ..engine.runs.worker import Worker
-from ..engine.settings import TrainSettings
+from ..engine.settings import DatasetSettings, TrainSettings
 from .host import Host
 
 
@@ -25,7 +26,7 @@ class _Cancelled(Exception):
 class Training:
     def __init__(self) -> None:
         self.progress: Progress | None = None
-        self.outcome = ""
+        self.outcome = self.report = ""
         self.run: Run | None = None
         self._busy, self._stopping = threading.Lock(), threading.Event()
 
@@ -48,6 +49,7 @@ class Training:
     def _work(self, host: Host, values: Mapping[str, Any] | None) -> None:
         try:
             if values is not None:
+                self.report = ""
                 self.run = self._create(host, values)
             if not self.run:
                 raise TagloomError("There is no run to resume yet. Press Train.")
@@ -63,10 +65,11 @@ class Training:
 
     def _create(self, host: Host, values: Mapping[str, Any]) -> Run:
         name, settings = safe_name(values.get("name", "")), TrainSettings.pick(values)
-        host.check_dataset_path(values.get("data", ""))
-        captions = CaptionSet.from_settings(values)
+        captions = CaptionSet(host.read_dataset(DatasetSettings.pick(values)), Recipe.from_settings(values))
         settings = replace(settings, model=settings.model and host.checkpoint_path(settings.model))
-        return create_named_run(host.runs, name, plan_job(captions, settings, counter=self._count))
+        job = plan_job(captions, settings, counter=self._count)
+        self.report = "\n".join(job.check.describe(most=3))
+        return create_named_run(host.runs, name, job)
 
     def _count(self, done: int, total: int) -> None:
         self.progress = Progress(phase="Checking images", done=done, total=total)

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from modules import call_queue, devices, paths, script_callbacks, sd_models, shared
 
+from ..engine.dataset.dataset import Dataset
 from ..engine.errors import TagloomError
 from ..engine.files import typed_path
+from ..engine.settings import DatasetSettings
 from .host import Host
 from .tab import build_tab
 
@@ -23,14 +25,14 @@ class Webui(Host):
             raise TagloomError("This webui can be reached from other machines, so pick a checkpoint from the list.")
         return files.get(choice, choice)
 
-    def check_dataset_path(self, folder: str) -> None:
-        # --listen adds no login, so without this any visitor could read this machine's pictures.
-        allowed = [typed_path(entry) for entry in os.environ.get("TAGLOOM_DATASETS", "").split(os.pathsep) if entry]
-        if _is_shared() and not any(_lies_in(typed_path(folder), root) for root in allowed):
-            raise TagloomError(
-                "This webui can be reached from other machines, so Tagloom reads only the folders that its owner "
-                "lists in the environment variable TAGLOOM_DATASETS."
-            )
+    def read_dataset(self, settings: DatasetSettings) -> Dataset:
+        if not _is_shared():
+            return super().read_dataset(settings)
+        _check_allowed(typed_path(settings.data or ""))
+        dataset = super().read_dataset(settings)
+        for folder in {Path(example.path).parent for example in dataset.examples}:  # a list can point anywhere
+            _check_allowed(folder)
+        return dataset
 
     def models_folder(self, mode: str) -> Path:
         if mode == "lora":
@@ -60,9 +62,15 @@ def _is_shared() -> bool:
     return bool(shared.cmd_opts.webui_is_non_local)
 
 
-def _lies_in(path: Path, root: Path) -> bool:
+def _check_allowed(path: Path) -> None:
+    """--listen adds no login, so without this any visitor could read this machine's pictures."""
+    roots = [typed_path(entry) for entry in os.environ.get("TAGLOOM_DATASETS", "").split(os.pathsep) if entry]
     # By name first: merely resolving a network path makes Windows log in to that server.
-    return path.is_relative_to(root) and path.resolve().is_relative_to(root.resolve())
+    if not any(path.is_relative_to(root) and path.resolve().is_relative_to(root.resolve()) for root in roots):
+        raise TagloomError(
+            "This webui can be reached from other machines, so Tagloom reads only the folders that its owner "
+            "lists in the environment variable TAGLOOM_DATASETS."
+        )
 
 
 def add_tab() -> None:

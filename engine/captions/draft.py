@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from itertools import chain
+from operator import attrgetter
+from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,21 +14,33 @@ from .caption import Caption
 from .lexicon import Ints, Lexicon
 
 Mask = NDArray[np.bool_]
+Floats = NDArray[np.float64]
+_OPTIONS = ("weighted", "regularises", "shuffle_tags", "keep_tags", "tag_dropout", "cond_dropout", "max_caption_length")
 
 
-class Role(IntEnum):
-    MAIN = 0
-    KEPT = 1
-    TAG = 2
-    SHUFFLED = 3
-    TAIL = 4
+# Plain numbers, not enums: numpy compares small integers with those several times faster.
+class Role:
+    MAIN: Final = 0
+    KEPT: Final = 1
+    TAG: Final = 2  # in written order
+    SHUFFLED: Final = 3
+    TAIL: Final = 4
 
 
-class Fate(IntEnum):
-    SEEN = 0
-    CLIPPED = 1  # a hard cut falls in or before it
-    CUT = 2
-    ABSENT = 3
+class Fate:
+    SEEN: Final = 0
+    CLIPPED: Final = 1  # a hard cut falls in or before it
+    CUT: Final = 2
+    DROPPED_OUT: Final = 3
+    ABSENT: Final = 4
+
+
+class Occasions(NamedTuple):
+    """For each draw, all that its chance may depend on."""
+
+    keys: Keys  # of the seed, image, epoch and repeat
+    image_keys: Keys  # of the seed and image
+    turns: Ints  # counts the image's draws over epochs and repeats
 
 
 @dataclass
@@ -34,15 +48,13 @@ class Draft:
     """A row for each draw, a column for each piece. Short rows are filled with absent pieces."""
 
     lexicon: Lexicon
-    keys: Keys
-    weighted: Mask
-    always_shuffled: Mask
-    never_shuffled: Mask
-    max_lengths: Ints
+    occasions: Occasions
+    options: Floats  # [draw, option]; NaN where the dataset does not say
     shortened: Mask  # the main prompt lost words
+    over_length: Mask  # max_caption_length, not the token limit, ended the caption
     pieces: Ints
-    weights: NDArray[np.float64]
-    places: Ints  # where a piece was written. Chance is keyed by it, so losing one tag does not reorder the others
+    weights: Floats
+    places: NDArray[np.int16]  # where it was written. Chance is keyed by this, so losing a tag reorders no other
     roles: NDArray[np.int8]
     fates: NDArray[np.int8]
 
@@ -50,15 +62,24 @@ class Draft:
     def present(self) -> Mask:
         return self.fates <= Fate.CLIPPED
 
+    @property
+    def real(self) -> Mask:
+        return self.fates != Fate.ABSENT
+
+    @property
+    def tags(self) -> Mask:
+        return (self.roles > Role.MAIN) & (self.roles < Role.TAIL) & self.real
+
+    def option(self, name: str, default: float | Floats | Mask = 0) -> Floats:
+        """A field of each draw's `Caption`, as a column."""
+        values = self.options[:, _OPTIONS.index(name), None]
+        return np.where(np.isnan(values), default, values)
+
     def sort(self, ranks: NDArray[np.generic]) -> None:
         rows, width = ranks.shape
         order = np.argsort(ranks, axis=1, kind="stable") + np.arange(0, rows * width, width)[:, None]
-        self.pieces, self.weights, self.places = (
-            self.pieces.take(order),
-            self.weights.take(order),
-            self.places.take(order),
-        )
-        self.roles, self.fates = self.roles.take(order), self.fates.take(order)
+        for name in ("pieces", "weights", "places", "roles", "fates"):
+            setattr(self, name, getattr(self, name).take(order))
 
     def close_gaps(self) -> None:
         present = self.present
@@ -70,36 +91,34 @@ class CaptionTable:
     """Captions end to end in flat arrays, from which a draft is gathered without a Python loop."""
 
     def __init__(self, captions: Sequence[Caption]) -> None:
-        self.lexicon = Lexicon()
+        self._lexicon = Lexicon()
         # Every caption has a cell for its main prompt and one for its tail. Empty ones are absent.
-        self.widths: Ints = np.array([len(c.tags) + 2 for c in captions], np.int64)
-        self._starts = np.cumsum(self.widths) - self.widths
-        self._pieces = self.lexicon.numbers(text for c in captions for text in (c.main, *c.tags, c.tail))
-        self._weights = np.fromiter((weight for c in captions for weight in (1, *c.weights, 1)), np.float64)
-        self._roles = np.full(len(self._pieces), Role.TAG, np.int8)
+        self._widths = np.array([len(c.tags) + 2 for c in captions], np.int64)
+        self._starts = np.cumsum(self._widths) - self._widths
+        self._roles = np.full(self._widths.sum(), Role.TAG, np.int8)
         self._roles[self._starts] = Role.MAIN
-        self._roles[self._starts + self.widths - 1] = Role.TAIL
-        self._weighted = np.array([c.weighted for c in captions], bool)
-        self._always = np.array([c.shuffle is True for c in captions], bool)
-        self._never = np.array([c.shuffle is False for c in captions], bool)
-        self._max_lengths = np.array([c.max_length or 2**62 for c in captions], np.int64)
+        self._roles[self._starts + self._widths - 1] = Role.TAIL
+        self._pieces = self._lexicon.numbers(chain.from_iterable((c.main, *c.tags, c.tail) for c in captions))
+        self._weights = np.ones(len(self._roles))
+        self._weights[self._roles == Role.TAG] = np.fromiter(chain.from_iterable(c.weights for c in captions), float)
+        kinds: dict[tuple[object, ...], int] = {}
+        rows = [kinds.setdefault(options, len(kinds)) for options in map(attrgetter(*_OPTIONS), captions)]
+        self._options = np.array(list(kinds), np.float64)[rows]
 
-    def draft(self, rows: Ints, keys: Keys) -> Draft:
-        widths = self.widths[rows, None]
+    def draft(self, rows: Ints, occasions: Occasions) -> Draft:
+        widths = self._widths[rows, None]
         places = np.arange(widths.max())
         cells = self._starts[rows, None] + np.minimum(places, widths - 1)
         pieces = self._pieces.take(cells) * (places < widths)
         return Draft(
-            self.lexicon,
-            keys,
-            weighted=self._weighted[rows],
-            always_shuffled=self._always[rows],
-            never_shuffled=self._never[rows],
-            max_lengths=self._max_lengths[rows],
+            self._lexicon,
+            occasions,
+            self._options[rows],
             shortened=np.zeros(len(rows), bool),
+            over_length=np.zeros(len(rows), bool),
             pieces=pieces,
             weights=self._weights.take(cells),
-            places=np.tile(places, (len(rows), 1)),
+            places=np.tile(places.astype(np.int16), (len(rows), 1)),
             roles=self._roles.take(cells),
             fates=(pieces == 0) * np.int8(Fate.ABSENT),
         )

@@ -1,57 +1,70 @@
 """One caption as the model gets it, for one image, epoch and repeat."""
 
-import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from json.encoder import encode_basestring as quoted
+from typing import NamedTuple
+
+import numpy as np
 
 from .caption import JOINER
-from .draft import Draft, Fate, Role
-from .limit import NO_TOKEN, Limit
+from .draft import Draft, Fate, Mask, Role
+from .limit import Limit
 from .tokenizer import hard_cut
 
-Piece = tuple[str, int, int]  # text, Role, Fate
 
-
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     image: str
     epoch: int
     repeat: int
     caption: str
     tokens: int
-    pieces: list[Piece]
-    shortened: bool
-
-    @property
-    def dropped(self) -> list[str]:
-        return [text for text, role, fate in self.pieces if fate in _LOST and role != _MAIN]
+    dropped: list[str]  # the tags that a limit cut
+    dropped_out: list[str]  # the pieces that chance left out
+    shortened: bool  # the main prompt lost words
 
     def to_json(self) -> str:
-        record = {name: getattr(self, name) for name in ("image", "epoch", "repeat", "caption", "tokens", "dropped")}
-        return json.dumps(record, ensure_ascii=False)
-
-    def describe(self) -> str:
-        lines = [f"{self.caption or '(empty caption)'}  [{self.tokens} token{'s' * (self.tokens != 1)}]"]
-        if cut := ["the end of the main prompt"] * self.shortened + self.dropped:
-            lines.append(f"    cut: {JOINER.join(cut)}")
-        return "\n".join(lines)
+        # json.dumps takes four times as long, and this runs once for each draw.
+        return (
+            f'{{"image": {quoted(self.image)}, "epoch": {self.epoch}, "repeat": {self.repeat}, '
+            f'"caption": {quoted(self.caption)}, "tokens": {self.tokens}, '
+            f'"dropped": [{", ".join(map(quoted, self.dropped))}]}}'
+        )
 
 
-# Plain ints: comparing with an enum member is several times slower, and this runs once for each tag.
-_MAIN, _CLIPPED, _ABSENT = int(Role.MAIN), int(Fate.CLIPPED), int(Fate.ABSENT)
-_LOST = (_CLIPPED, int(Fate.CUT))
-
-
-def read_draws(draft: Draft, limit: Limit, origins: list[tuple[str, int, int]]) -> Iterator[Draw]:
+def read_draws(draft: Draft, limit: Limit, origins: Iterable[tuple[str, int, int]]) -> Iterator[Draw]:
     """The draws of a finished draft. `origins` holds each row's image, epoch and repeat."""
-    texts = draft.lexicon.texts
-    counts = (limit.tokens(draft) != NO_TOKEN).sum(axis=(1, 2))
-    columns = (counts, draft.shortened, draft.pieces, draft.roles, draft.fates)
-    for (image, epoch, repeat), count, shortened, *row in zip(
-        origins, *(column.tolist() for column in columns), strict=True
-    ):
-        pieces = [(texts[piece], role, fate) for piece, role, fate in zip(*row, strict=True) if fate != _ABSENT]
-        caption = JOINER.join([text for text, _, fate in pieces if fate <= _CLIPPED])
-        if limit.truncate == "hard" and count == limit.max_tokens:
+
+    def texts(cells: Mask) -> list[list[str]]:
+        flat, ends = draft.lexicon.texts[draft.pieces[cells]].tolist(), np.cumsum(cells.sum(axis=1)).tolist()
+        return [flat[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    cut = ((draft.fates == Fate.CUT) | (draft.fates == Fate.CLIPPED)) & (draft.roles != Role.MAIN)
+    columns = (texts(draft.present), limit.counts(draft).tolist(), texts(cut), texts(draft.fates == Fate.DROPPED_OUT))
+    rows = zip(origins, *columns, draft.shortened.tolist(), strict=True)
+    for (image, epoch, repeat), pieces, count, dropped, dropped_out, shortened in rows:
+        caption = JOINER.join(pieces)
+        if count == limit.max_tokens and limit.truncate == "hard":
             caption = hard_cut(caption, count)
-        yield Draw(image, epoch, repeat, caption, count, pieces, shortened)
+        yield Draw(image, epoch, repeat, caption, count, dropped, dropped_out, shortened)
+
+
+def read_pieces(draft: Draft, row: int) -> list[tuple[str, int, int]]:
+    """The text, role and fate of each piece of one draw."""
+    real = draft.real[row]
+    columns = (draft.lexicon.texts[draft.pieces[row]], draft.roles[row], draft.fates[row])
+    return list(zip(*(column[real].tolist() for column in columns), strict=True))
+
+
+def describe(draws: Iterable[Draw]) -> Iterator[str]:
+    """Lines for people to read."""
+    epoch = None
+    for draw in draws:
+        if draw.epoch != epoch:
+            yield ("" if epoch is None else "\n") + f"Epoch {draw.epoch}"
+            epoch = draw.epoch
+        yield f"  {draw.image}" + (f" (repeat {draw.repeat})" if draw.repeat else "")
+        yield f"    {draw.caption or '(empty caption)'}  [{draw.tokens} token{'s' * (draw.tokens != 1)}]"
+        if cut := ["the end of the main prompt"] * draw.shortened + draw.dropped:
+            yield f"    cut: {JOINER.join(cut)}"
+        if draw.dropped_out:
+            yield f"    left out by chance: {JOINER.join(draw.dropped_out)}"

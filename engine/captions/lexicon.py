@@ -1,46 +1,65 @@
 """Each distinct piece of a dataset's captions, tokenized once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import chain
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .tokenizer import clip_tokenizer
+from .tokenizer import COMMA, clip_tokenizer
 
 Ints = NDArray[np.int64]
 BARE, JOINED = 0, 1
 
 
 class Lexicon:
-    """Pieces by number; 0 is the empty piece.
+    """Pieces by number; 0 is the empty piece. The arrays may be longer than they are filled.
 
     A piece is tokenized both bare and joined to its comma, because trailing punctuation merges with the comma:
     `(series),` ends in the single token `),`. Strung together, these equal the tokens of the whole caption.
     """
 
     def __init__(self) -> None:
-        self.texts = [""]
         self._numbers = {"": 0}
+        self._token_count = 1
+        self.texts: NDArray[np.object_] = np.array([""], object)
         self.characters: Ints = np.zeros(1, np.int64)
-        self.lengths: Ints = np.zeros((2, 1), np.int64)  # [BARE or JOINED, piece]
-        self.starts: Ints = np.zeros((2, 1), np.int64)  # into `tokens`
+        self.lengths: Ints = np.zeros(2, np.int64)  # at 2 * piece + BARE or JOINED
+        self.starts: Ints = np.zeros(2, np.int64)  # likewise, into `tokens`
         self.tokens: NDArray[np.int32] = np.zeros(1, np.int32)
 
     def numbers(self, texts: Iterable[str]) -> Ints:
-        known = self._numbers
-        numbers = np.fromiter((known.setdefault(text, len(known)) for text in texts), np.int64)
-        if len(known) > len(self.texts):
-            self._tokenize(list(known)[len(self.texts) :])
-        return numbers
+        texts = list(texts)
+        if new := [text for text in dict.fromkeys(texts) if text not in self._numbers]:
+            self._add(new)
+        return np.fromiter(map(self._numbers.__getitem__, texts), np.int64, len(texts))
 
-    def _tokenize(self, texts: list[str]) -> None:
-        tokenizer = clip_tokenizer()
-        ids = [tokenizer.encode(text + comma).ids for comma in ("", ",") for text in texts]
+    def _add(self, texts: list[str]) -> None:
+        count = len(self._numbers)
+        ids = [form for text in texts for form in _forms(text)]
         lengths = np.fromiter(map(len, ids), np.int64)
-        starts = len(self.tokens) + np.cumsum(lengths) - lengths
-        self.texts += texts
-        self.characters = np.append(self.characters, [len(text) for text in texts])
-        self.lengths = np.append(self.lengths, lengths.reshape(2, -1), axis=1)
-        self.starts = np.append(self.starts, starts.reshape(2, -1), axis=1)
-        self.tokens = np.append(self.tokens, np.fromiter(chain.from_iterable(ids), np.int32))
+        self.texts = _extend(self.texts, count, texts)
+        self.characters = _extend(self.characters, count, [len(text) for text in texts])
+        self.lengths = _extend(self.lengths, 2 * count, lengths)
+        self.starts = _extend(self.starts, 2 * count, self._token_count + np.cumsum(lengths) - lengths)
+        self.tokens = _extend(self.tokens, self._token_count, np.fromiter(chain.from_iterable(ids), np.int32))
+        self._token_count += int(lengths.sum())
+        self._numbers.update(zip(texts, range(count, count + len(texts)), strict=True))
+
+
+@lru_cache(maxsize=1 << 15)
+def _forms(text: str) -> tuple[list[int], list[int]]:
+    tokenizer = clip_tokenizer()
+    bare = tokenizer.encode(text).ids
+    ends_plainly = text[-1].isascii() and text[-1].isalnum()
+    return bare, [*bare, COMMA] if ends_plainly else tokenizer.encode(text + ",").ids
+
+
+def _extend(array: NDArray[Any], filled: int, values: Sequence[Any] | NDArray[Any]) -> NDArray[Any]:
+    """Grows by doubling, so that adding a few pieces at a time stays linear."""
+    if (end := filled + len(values)) > len(array):
+        array = np.resize(array, max(end, 2 * len(array)))
+    array[filled:end] = values
+    return array

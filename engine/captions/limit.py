@@ -1,30 +1,46 @@
 """The step that cuts captions to their length limit and to the token limit, and lays out their tokens."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..settings import CHUNK_TOKENS, LimitSettings
+from .balance import take_turns
 from .caption import JOINER
 from .draft import Draft, Fate, Role
 from .lexicon import BARE, JOINED, Ints
-from .tokenizer import clip_tokenizer, word_cut
+from .tokenizer import COMMA, word_cut
+
+if TYPE_CHECKING:
+    from .recipe import Recipe
 
 NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
 class Limit(LimitSettings):
-    def apply(self, draft: Draft) -> None:
+    def apply(self, draft: Draft, recipe: "Recipe") -> None:
+        draft.fates[draft.fates == Fate.CLIPPED] = Fate.SEEN  # a second pass decides anew
+        if self.balanced_order:
+            take_turns(draft, self)
         draft.close_gaps()
-        characters = np.cumsum(draft.lexicon.characters.take(draft.pieces) + len(JOINER), axis=1) - len(JOINER)
-        too_long = (characters > draft.max_lengths[:, None]) & (draft.roles != Role.MAIN)
-        draft.fates[too_long & draft.present] = Fate.CUT
+        if (lengths := draft.option("max_caption_length", np.inf)).min() < np.inf:
+            characters = np.cumsum(draft.lexicon.characters.take(draft.pieces) + len(JOINER), axis=1) - len(JOINER)
+            too_long = (characters > lengths) & (draft.roles != Role.MAIN) & draft.present
+            draft.fates[too_long] = Fate.CUT
+            draft.over_length |= too_long.any(axis=1)
+        within_length = draft.fates.copy()
         if self.truncate == "hard":
             self._cut_hard(draft)
         else:
             self._cut_between_tags(draft)
+        draft.over_length &= (draft.fates == within_length).all(axis=1)
+
+    def counts(self, draft: Draft) -> Ints:
+        lengths = draft.lexicon.lengths.take(self._entries(draft)) * draft.present
+        return np.minimum(lengths.sum(axis=1), self.max_tokens)
 
     def tokens(self, draft: Draft) -> NDArray[np.int32]:
         """Ids of shape [draw, chunk, 75], without markers. NO_TOKEN fills each chunk."""
@@ -44,7 +60,7 @@ class Limit(LimitSettings):
 
     def _cut_between_tags(self, draft: Draft) -> None:
         lexicon = draft.lexicon
-        bare, joined = (lexicon.lengths[form].take(draft.pieces) for form in (BARE, JOINED))
+        bare, joined = (lexicon.lengths.take(2 * draft.pieces + form) for form in (BARE, JOINED))
         over = np.logical_or.accumulate(self._starts(joined, bare) + bare > self.max_tokens, axis=1) & draft.present
         long = over[:, 0] & (draft.roles[:, 0] == Role.MAIN)
         if long.any():
@@ -59,16 +75,16 @@ class Limit(LimitSettings):
         lengths = lexicon.lengths.take(entries)
         # A tag that loses only the comma after it is whole.
         last_tokens = lexicon.tokens.take(lexicon.starts.take(entries) + lengths - 1)
-        spare = (entries != draft.pieces) & (last_tokens == clip_tokenizer().token_to_id(",</w>"))
+        spare = (entries % 2 == JOINED) & (last_tokens == COMMA)
         over = np.cumsum(lengths, axis=1) - spare > self.max_tokens
         draft.fates[over & draft.present] = Fate.CLIPPED
         draft.shortened |= (draft.fates[:, 0] == Fate.CLIPPED) & (draft.roles[:, 0] == Role.MAIN)
 
     @staticmethod
     def _entries(draft: Draft) -> Ints:
-        """Flat indexes into the lexicon's tables: joined where another piece follows, bare at the end."""
-        entries = draft.pieces.copy()
-        entries[:, :-1] += draft.present[:, 1:] * len(draft.lexicon.texts)
+        """Indexes into the lexicon's tables: joined where another piece follows, bare at the end."""
+        entries = 2 * draft.pieces
+        entries[:, :-1] += draft.present[:, 1:]
         return entries
 
     def _starts(self, earlier: Ints, own: Ints) -> Ints:

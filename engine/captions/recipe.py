@@ -3,21 +3,35 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ..errors import TagloomError
 from ..settings import SeedSettings
 from .draft import Draft
+from .dropout import CaptionDropout, TagDropout
 from .limit import Limit
+from .rules import TagRules
 from .shuffle import Shuffle
+from .variants import Variants
 
 
-class Step(Protocol):
-    def apply(self, draft: Draft) -> None: ...
+class DraftStep(Protocol):
+    def apply(self, draft: Draft, recipe: "Recipe") -> None: ...
 
+
+Step = DraftStep | Variants
+S = TypeVar("S")
 
 # Run folders store these names. The command line and the tab run the steps in this order.
-STEPS: dict[str, Any] = {"shuffle": Shuffle, "limit": Limit}
+STEPS: dict[str, Any] = {
+    "caption_variants": Variants,
+    "tag_rules": TagRules,
+    "tag_dropout": TagDropout,
+    "shuffle": Shuffle,
+    "token_truncate": Limit,
+    "caption_dropout": CaptionDropout,
+}
+_NAMES = {kind: name for name, kind in STEPS.items()}
 
 
 @dataclass(frozen=True)
@@ -34,35 +48,50 @@ class Recipe:
         return cls(stored["seed"], tuple(STEPS[step["step"]].pick(step) for step in stored["steps"]))
 
     def to_json(self) -> dict[str, Any]:
-        names = {kind: name for name, kind in STEPS.items()}
         steps: tuple[Any, ...] = self.steps
-        return {"seed": self.seed, "steps": [{"step": names[type(step)], **asdict(step)} for step in steps]}
+        return {"seed": self.seed, "steps": [{"step": _NAMES[type(step)], **asdict(step)} for step in steps]}
 
     def then(self, step: Step) -> "Recipe":
         """This recipe with one more step, as wiring a node adds it."""
-        kinds = [type(earlier) for earlier in self.steps]
+        kinds = set(map(type, self.steps))
         if isinstance(step, Shuffle) and Limit in kinds:
             raise TagloomError("A shuffle comes after Token Truncate, so the same tags would always be cut. Swap them.")
-        if isinstance(step, Limit) and Limit in kinds:
-            raise TagloomError("These captions already went through Token Truncate. Keep one.")
         if isinstance(step, Shuffle) and Shuffle in kinds:
             return replace(self, steps=tuple(s.merged(step) if isinstance(s, Shuffle) else s for s in self.steps))
+        if type(step) in kinds and not isinstance(step, TagRules):
+            name = _NAMES[type(step)].replace("_", " ").title()
+            raise TagloomError(f"These captions already went through {name}. Keep one.")
         return replace(self, steps=(*self.steps, step))
+
+    def find(self, kind: type[S]) -> S | None:
+        return next((step for step in self.steps if isinstance(step, kind)), None)
+
+    @cached_property
+    def variants(self) -> Variants:
+        return self.find(Variants) or Variants()
 
     @cached_property
     def shuffle(self) -> Shuffle:
-        return next((step for step in self.steps if isinstance(step, Shuffle)), Shuffle(weighted_shuffle=False))
+        return self.find(Shuffle) or Shuffle(weighted_shuffle=False)
 
     @cached_property
     def limit(self) -> Limit:
-        return next((step for step in self.steps if isinstance(step, Limit)), Limit())
+        return self.find(Limit) or Limit()
+
+    @cached_property
+    def _draft_steps(self) -> list[DraftStep]:
+        """Wired or not, the limits hold, and dataset files can ask for a shuffle and for dropout."""
+        steps = [step for step in self.steps if not isinstance(step, Variants | CaptionDropout)]
+        if self.limit not in steps:
+            steps.append(self.limit)
+        for kind, unwired in ((TagDropout, TagDropout()), (Shuffle, self.shuffle)):
+            if not self.find(kind):
+                steps.insert(steps.index(self.limit), unwired)
+        if steps[-1] != self.limit:  # a later step may have made the caption longer
+            steps.append(replace(self.limit, balanced_order=False))
+        # An empty caption is empty wherever its step is wired, so that step can come last.
+        return [*steps, self.find(CaptionDropout) or CaptionDropout()]
 
     def apply(self, draft: Draft) -> None:
-        steps = list(self.steps)
-        # Wired or not, a dataset file can ask for a shuffle, and the limits hold.
-        if self.shuffle not in steps:
-            steps.insert(0, self.shuffle)
-        if steps[-1] != self.limit:
-            steps.append(self.limit)
-        for step in steps:
-            step.apply(draft)
+        for step in self._draft_steps:
+            step.apply(draft, self)

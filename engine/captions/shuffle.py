@@ -1,12 +1,16 @@
 """The step that orders the tags."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..randomness import uniform
 from ..settings import ShuffleSettings
 from .draft import Draft, Mask, Role
+
+if TYPE_CHECKING:
+    from .recipe import Recipe
 
 # Ranks of shuffled tags lie within ±800 of 0 for any weight that a float can hold.
 _WEIGHTLESS, _IN_PLACE = 2e3, 1e6
@@ -22,24 +26,26 @@ class Shuffle(ShuffleSettings):
             self.weighted_shuffle or other.weighted_shuffle,
         )
 
-    def kept(self, draft: Draft) -> Mask:
-        tags = draft.present & (draft.roles > Role.MAIN) & (draft.roles < Role.TAIL)
-        held = np.where(draft.weighted & self.weighted_shuffle, 0, self.keep_tags)
-        return tags & (np.cumsum(tags, axis=1) <= held[:, None])
+    def mark_kept(self, draft: Draft) -> None:
+        held = draft.option("keep_tags", self.keep_tags) * ~self._by_weight(draft)
+        if held.any():
+            tags = draft.tags
+            draft.roles[tags & (np.cumsum(tags, axis=1) <= held)] = Role.KEPT
 
-    def apply(self, draft: Draft) -> None:
-        if self.keep_tags:
-            draft.roles[self.kept(draft)] = Role.KEPT
-        asked = draft.always_shuffled | self.shuffle_tags | (draft.weighted & self.weighted_shuffle)
-        moving = (asked & ~draft.never_shuffled)[:, None] & (draft.roles == Role.TAG) & draft.present
+    def apply(self, draft: Draft, recipe: "Recipe") -> None:
+        self.mark_kept(draft)
+        asked = draft.option("shuffle_tags", self._by_weight(draft) | self.shuffle_tags) > 0
+        moving = asked & (draft.roles == Role.TAG) & draft.tags
         if not moving.any():
             return
         draft.roles[moving] = Role.SHUFFLED
-        weights = draft.weights if self.weighted_shuffle else np.where(draft.weighted[:, None], 1, draft.weights)
+        weights = draft.weights if self.weighted_shuffle else np.where(draft.option("weighted"), 1, draft.weights)
         # Sorting by Gumbel noise less log weight draws without replacement in proportion to weight
         # (Efraimidis and Spirakis, 2006).
-        ranks = np.log(-np.log(uniform(draft.keys[:, None], "shuffle", draft.places)))
+        ranks = np.log(-np.log(uniform(draft.occasions.keys[:, None], "shuffle", draft.places)))
         with np.errstate(divide="ignore"):
             ranks -= np.maximum(np.log(weights), -_WEIGHTLESS)
-        behind = (draft.roles == Role.TAIL) | ~draft.present
-        draft.sort(np.where(moving, ranks, np.where(behind, _IN_PLACE, -_IN_PLACE)))
+        draft.sort(np.where(moving, ranks, np.where(draft.roles == Role.TAIL, _IN_PLACE, -_IN_PLACE)))
+
+    def _by_weight(self, draft: Draft) -> Mask:
+        return (draft.option("weighted") > 0) & self.weighted_shuffle

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..captions.draft import CaptionTable, Draft
+from ..captions.draft import CaptionTable, Draft, Occasions
 from ..captions.draw import Draw, read_draws
 from ..captions.lexicon import Ints
 from ..captions.recipe import Recipe, Step
 from ..randomness import Keys, derive, text_key, uniform
 from ..settings import DatasetSettings
 from .dataset import Dataset, Example
-from .folder import read_dataset
+from .formats import read_dataset
 
 _BLOCK_CELLS = 16_384  # a block's arrays stay in the processor's cache
 
@@ -55,6 +55,16 @@ class CaptionSet:
         return CaptionTable([example.caption for example in self.dataset.examples])
 
     @cached_property
+    def _widths(self) -> Ints:
+        return np.array([len(example.caption.tags) + 2 for example in self.dataset.examples], np.int64)
+
+    @cached_property
+    def _namesakes(self) -> Ints:
+        """For each example, the first of the same image. A list may name one image several times."""
+        firsts: dict[str, int] = {}
+        return np.array([firsts.setdefault(e.name, row) for row, e in enumerate(self.dataset.examples)], np.int64)
+
+    @cached_property
     def _image_keys(self) -> Keys:
         return derive(self.recipe.seed, [text_key(example.name) for example in self.dataset.examples])
 
@@ -67,19 +77,27 @@ class CaptionSet:
         fraction, whole = np.modf(self.multiplies)
         counts = whole.astype(np.int64) + (uniform(self._image_keys, epoch, "multiply") < fraction)
         rows = np.repeat(np.arange(len(counts)), counts)
-        return Samples(epoch, rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[rows])
+        return Samples(epoch, rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[self._namesakes[rows]])
 
     def keys(self, samples: Samples) -> Keys:
         return derive(self._image_keys[samples.rows], samples.epoch, samples.repeats)
 
     def draft(self, samples: Samples) -> Draft:
-        draft = self._table.draft(samples.rows, self.keys(samples))
+        rows, keys, variants = samples.rows, self.keys(samples), self.recipe.variants
+        turns = samples.epoch * np.maximum(self.multiplies[rows].astype(np.int64), 1) + samples.repeats
+        occasions = Occasions(keys, self._image_keys[rows], turns)
+        if variants.active:
+            pairs = zip(rows.tolist(), keys.tolist(), strict=True)
+            chosen = [variants.choose(self.dataset.examples[row].caption, key) for row, key in pairs]
+            draft = CaptionTable(chosen).draft(np.arange(len(rows)), occasions)
+        else:
+            draft = self._table.draft(rows, occasions)
         self.recipe.apply(draft)
         return draft
 
     def blocks(self, samples: Samples) -> Iterator[Samples]:
         """`samples` in runs that make drafts of a bounded size."""
-        widths, start = self._table.widths[samples.rows], 0
+        widths, start = self._widths[samples.rows], 0
         while start < len(widths):
             widest = np.maximum.accumulate(widths[start : start + _BLOCK_CELLS // 2])
             end = start + max(1, int((widest * np.arange(1, len(widest) + 1) <= _BLOCK_CELLS).sum()))
@@ -96,14 +114,3 @@ class CaptionSet:
         for number in range(epoch, epoch + epochs):
             for block in self.blocks(self.samples(number)):
                 yield from self.read(block, self.draft(block))
-
-
-def describe(draws: Iterable[Draw]) -> Iterator[str]:
-    """Lines for people to read."""
-    epoch = None
-    for draw in draws:
-        if draw.epoch != epoch:
-            yield ("" if epoch is None else "\n") + f"Epoch {draw.epoch}"
-            epoch = draw.epoch
-        yield f"  {draw.image}" + (f" (repeat {draw.repeat})" if draw.repeat else "")
-        yield f"    {draw.describe()}"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..captions.caption import Caption
-from ..errors import TagloomError
+from ..errors import Problem, TagloomError
 
 
 class Example(NamedTuple):
@@ -12,30 +12,35 @@ class Example(NamedTuple):
     path: str
     caption: Caption
     multiply: float = 1.0
+    flip_p: float = 0.0
+    loss_scale: float = 1.0
+    batch_id: str | None = None
+    captioned_by_name: bool = False
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Example":
-        caption = Caption(**stored["caption"])
-        return cls(**stored)._replace(
-            caption=caption._replace(tags=tuple(caption.tags), weights=tuple(caption.weights))
-        )
+        return cls(**stored)._replace(caption=Caption.from_json(stored["caption"]))
 
     def to_json(self) -> dict[str, Any]:
-        return self._asdict() | {"caption": self.caption._asdict()}
+        fields = self._asdict() | {"caption": self.caption.to_json()}
+        return {name: value for name, value in fields.items() if value != self._field_defaults.get(name)}
 
 
 @dataclass(frozen=True)
 class Dataset:
-    examples: tuple[Example, ...]
-    errors: tuple[str, ...] = ()  # each names its file and remedy; that image is not among the examples
-    warnings: tuple[str, ...] = ()
+    examples: tuple[Example, ...]  # sorted by name
+    errors: tuple[Problem, ...] = ()  # these images are not among the examples
+    warnings: tuple[Problem, ...] = ()
+    remarks: tuple[Problem, ...] = ()  # too slight for previews: only the check shows them
+    source: str = ""  # the folder or file that it was read from
     skip_bad_files: bool = False
 
     def accepted(self) -> "Dataset":
         """This dataset fit for use, or one error that names every bad file."""
         if self.errors and not (self.skip_bad_files and self.examples):
             remedy = ["Mend these files, or set skip_bad_files to leave them out."] * bool(self.examples)
-            raise TagloomError("\n".join([*self.errors, *remedy]))
+            raise TagloomError("\n".join([*map(str, self.errors), *remedy]))
         if not any(example.multiply for example in self.examples):
             raise TagloomError("Every image has multiply 0, so there is nothing to train. Raise it for some.")
-        return replace(self, errors=(), warnings=(*self.warnings, *(f"Left out: {error}" for error in self.errors)))
+        skipped = (error._replace(cause=f"left out: {error.cause}") for error in self.errors)
+        return replace(self, errors=(), warnings=(*skipped, *self.warnings))

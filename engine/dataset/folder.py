@@ -2,106 +2,87 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-from ..captions.caption import parse_caption
-from ..errors import TagloomError
-from ..files import read_text, typed_path
-from ..settings import DatasetSettings
-from .dataset import Dataset, Example
+from ..captions.caption import Caption, parse_caption
+from ..errors import Problem, blaming
+from .disk import Listing, spelling
 from .images import is_image
-from .layers import OPTIONS, Layer, merge
-from .listing import Listing, spelling, walk
-from .yaml_captions import read_yaml_layer
+from .layers import OPTIONS, Layer
+from .lists import Row, read_rows
+from .reader import TEXT, YAML, Reader
 
-_YAML, _TEXT = (".yaml", ".yml"), (".txt", ".caption")
-_OPTION_FILES = ("multiply", "shuffle_tags")
+_OPTION_FILES = [name for name in OPTIONS if name != "max_caption_length"]
 _KOHYA_FOLDER = re.compile(r"([0-9]{1,3})_(.+)")
-_COUNTER = re.compile(r"(_[0-9]+)?( \([0-9]+\))?$")
+_NO_CAPTIONS = {"global", "local", "readme", "license", *_OPTION_FILES}
 
 
-def read_dataset(settings: DatasetSettings) -> Dataset:
-    if not settings.data:
-        raise TagloomError("No dataset is set. Give the folder that holds your images.")
-    root = typed_path(settings.data)
-    if not root.is_dir():
-        raise TagloomError(f"{root}: no such folder. Give the folder that holds your images.")
-    reader = _Reader(settings)
-    examples = sorted(example for listing in walk(root, reader.errors) for example in reader.folder(listing))
-    if not examples and not reader.errors:
-        raise TagloomError(f"{root}: no images here or below. Add jpg, png, webp or bmp files, or pick another folder.")
-    errors, warnings = (tuple(dict.fromkeys(found)) for found in (reader.errors, reader.warnings))
-    return Dataset(tuple(examples), errors, warnings, settings.skip_bad_files)
+@dataclass(frozen=True)
+class _Inheritance:
+    """What a folder hands down to those below it."""
+
+    above: tuple[str, ...] = ()  # real paths, to end a loop of links
+    layers: tuple[Layer, ...] = ()
+    words: Caption | None = None  # from a kohya folder's name
+    rows: dict[str, list[Row]] = field(default_factory=dict)  # from metadata files, by image
 
 
-class _Reader:
-    def __init__(self, settings: DatasetSettings) -> None:
-        self.settings = settings
-        self.errors: list[str] = []
-        self.warnings: list[str] = []
-        # What each folder hands down: its global layers, and a kohya folder's repeats and words.
-        self._handed: dict[tuple[str, ...], tuple[list[Layer], Layer | None]] = {}
-
-    def folder(self, files: Listing) -> Iterator[Example]:
-        if files.parts and files.parts[:-1] not in self._handed:
-            return  # a broken global.yaml above applies here too
-        inherited, kohya = self._handed[files.parts[:-1]] if files.parts else ([], None)
-        if len(files.parts) <= 1 and (repeats := _KOHYA_FOLDER.fullmatch(spelling(files.folder.name))):
-            kohya = Layer(parse_caption(repeats[2]), {"multiply": float(repeats[1])})
-        try:
-            inherited = [*self._yaml(files.find("global", _YAML)), *inherited]
-            self._handed[files.parts] = inherited, kohya
-            options = [self._option(path, name) for name in _OPTION_FILES for path in files.find(name, (".txt",))]
-            shared = [*self._yaml(files.find("local", _YAML)), *options, *inherited]
-        except TagloomError as error:
-            self.errors.append(str(error))
-            return
-        for entry in files.entries:
-            if is_image(entry.name):
-                try:
-                    yield self._example(
-                        "/".join((*files.parts, spelling(entry.name))), entry.path, files, shared, kohya
-                    )
-                except TagloomError as error:
-                    self.errors.append(str(error))
-
-    def _example(self, name: str, path: str, files: Listing, shared: list[Layer], kohya: Layer | None) -> Example:
-        file_name = os.path.basename(path)
-        stem = os.path.splitext(file_name)[0]
-        layers = [
-            Layer(caption and caption._replace(weighted=bool(caption.tags)), options)
-            for caption, options in self._yaml(files.find(stem, _YAML) or files.find(file_name, _YAML))
-        ]
-        layers += map(self._text, files.find(stem, _TEXT) or files.find(file_name, _TEXT))
-        captioned = any(layer.caption for layer in layers)
-        layers += shared
-        if kohya:
-            layers.append(kohya._replace(caption=None) if captioned else kohya)
-        if not any(layer.caption for layer in layers):
-            layers.append(Layer(parse_caption(_COUNTER.sub("", spelling(stem)), self.settings.caption_separator)))
-        return _blaming(path, merge, name, path, layers)
-
-    def _yaml(self, paths: list[Path]) -> list[Layer]:
-        encoding, separator = self.settings.caption_encoding, self.settings.caption_separator
-        return [read_yaml_layer(path, read_text(path, encoding), separator, self.warnings) for path in paths]
-
-    def _text(self, path: Path) -> Layer:
-        text = read_text(path, self.settings.caption_encoding)
-        caption = _blaming(path, parse_caption, text, self.settings.caption_separator)
-        if not (caption.main or caption.tags or caption.tail):
-            self.warnings.append(f"{path}: the caption is empty. Write one, unless that is meant.")
-        return Layer(caption)
-
-    def _option(self, path: Path, name: str) -> Layer:
-        # An empty shuffle_tags.txt switches shuffling on by being there.
-        text = read_text(path).strip() or ("true" if name == "shuffle_tags" else "")
-        return Layer(options={name: _blaming(path, OPTIONS[name].parse, text)})
+def read_folder(reader: Reader, folder: str, inherited: _Inheritance | None = None) -> None:
+    inherited = inherited or _Inheritance()
+    with reader.collecting(folder):
+        files = reader.disk.listing(folder)
+        if (real := os.path.realpath(folder)) in inherited.above or {"run.json", "dataset.jsonl"} <= set(files.files):
+            return  # a link back to above, or one of our own run folders
+        inherited = _inheritance(reader, files, replace(inherited, above=(*inherited.above, real)))
+        shared = [*_local_layers(reader, files), *inherited.layers]
+        images = list(filter(is_image, files.files))
+        for image in images:
+            with reader.collecting(path := os.path.join(folder, image)):
+                layers = reader.sidecars(files, image)
+                for row in inherited.rows.get(path) or [Row(path, [])]:
+                    reader.examples.append(reader.example(path, [*layers, *row.layers], shared, inherited.words))
+        note_orphans(reader, files, images)
+        for name in files.folders:
+            read_folder(reader, os.path.join(folder, name), inherited)
 
 
-def _blaming(path: Path | str, action: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return action(*arguments)
-    except TagloomError as error:
-        raise TagloomError(f"{path}: {error}") from None
+def _inheritance(reader: Reader, files: Listing, inherited: _Inheritance) -> _Inheritance:
+    layers, words = (*map(reader.yaml_layer, files.find("global", YAML)), *inherited.layers), inherited.words
+    if len(inherited.above) <= 2 and (kohya := _KOHYA_FOLDER.fullmatch(spelling(os.path.basename(files.folder)))):
+        # Any file that sets multiply wins over a folder's name, and an inner name over an outer one.
+        written = [layer for layer in layers if not isinstance(layer, _Repeats)]
+        layers, words = (*written, _Repeats(None, {"multiply": float(kohya[1])})), parse_caption(kohya[2])
+    rows = inherited.rows
+    for path in files.find("metadata", (".jsonl", ".csv"))[:1]:
+        listed: dict[str, list[Row]] = {}
+        for row in read_rows(reader, path, missing=reader.remarks):
+            listed.setdefault(row.image, []).append(row)
+        rows = rows | listed
+    return _Inheritance(inherited.above, layers, words, rows)
+
+
+class _Repeats(Layer):
+    pass
+
+
+def _local_layers(reader: Reader, files: Listing) -> list[Layer]:
+    layers = list(map(reader.yaml_layer, files.find("local", YAML)))
+    for name in _OPTION_FILES:
+        for path in files.find(name, (".txt",)):
+            # An empty shuffle_tags.txt switches shuffling on by being there.
+            text = reader.text(path).strip() or ("true" if name == "shuffle_tags" else "")
+            with blaming(path):
+                layers.append(Layer(None, {name: OPTIONS[name].parse(text)}))
+    return layers
+
+
+def note_orphans(reader: Reader, files: Listing, images: list[str]) -> None:
+    names = {spelling(image).lower() for image in images}
+    stems = names | {name.rpartition(".")[0] for name in names} | _NO_CAPTIONS
+    for name in files.files:
+        stem, dot, suffix = spelling(name).lower().rpartition(".")
+        if dot + suffix in TEXT + YAML and stem not in stems:
+            remedy = "Name it like its image, or remove it."
+            problem = Problem("a caption without an image", remedy, os.path.join(files.folder, name), kind="orphan")
+            # a.txt.txt is what Notepad saves when Windows hides extensions.
+            (reader.warnings if stem.rpartition(".")[0] in stems else reader.remarks).append(problem)

@@ -3,25 +3,28 @@
 import hashlib
 import io
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from ..errors import TagloomError
+from ..files import read_bytes
 
 MAX_PIXELS = 200_000_000
-_COMMON = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp"}
+_MAX_BYTES = 1_000_000_000
+COMMON_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp")
 _NEVER = {".txt", ".caption", ".yaml", ".yml", ".npz"}
 # Pillow recognises these, but they are data, video or programs for another renderer.
 _NOT_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "MPEG", "WMF"}
 _ORIENTATION = 0x0112
 
-# Pillow's own guard refuses at 179 megapixels, below our limit.
+# Pillow's own guard refuses at 179 megapixels, below our limit, and warns where we refuse.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 
@@ -39,7 +42,7 @@ def _suffixes() -> set[str]:
 
 def is_image(name: str) -> bool:
     suffix = os.path.splitext(name)[1].lower()
-    return suffix in _COMMON or (suffix not in _NEVER and suffix in _suffixes())
+    return suffix in COMMON_SUFFIXES or (suffix not in _NEVER and suffix in _suffixes())
 
 
 @contextmanager
@@ -50,18 +53,18 @@ def _opened(path: str) -> Iterator[Image.Image]:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise TagloomError(f"{path}: larger than {MAX_PIXELS // 10**6} megapixels. Scale it down.") from None
+        raise TagloomError(f"larger than {MAX_PIXELS // 10**6} megapixels", "Scale it down.", path) from None
     except Image.UnidentifiedImageError:
-        raise TagloomError(f"{path}: not an image that can be read. Save it again, or remove it.") from None
+        raise TagloomError("not an image that can be read", "Save it again, or remove it.", path) from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
-        raise TagloomError(f"{path}: broken image ({error}). Save it again, or remove it.") from None
+        raise TagloomError(f"broken image ({error})", "Save it again, or remove it.", path) from None
 
 
 def file_digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:32]
+    return hashlib.sha256(read_bytes(path, _MAX_BYTES)).hexdigest()[:32]
 
 
-def inspect_picture(path: str) -> Picture:
+def upright_size(path: str) -> tuple[int, int]:
     """Decodes the whole file, because a cut-off file has a good header."""
     with _opened(path) as image:
         width, height = image.size
@@ -71,7 +74,7 @@ def inspect_picture(path: str) -> Picture:
             width, height = image.size
         elif image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
             width, height = height, width
-        return Picture(width, height, file_digest(path))
+        return width, height
 
 
 def load_pixels(path: str, at_least: int | None = None) -> Image.Image:

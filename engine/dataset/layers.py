@@ -11,25 +11,32 @@ OPTIONS = {
     option.name: option
     for option in (
         Setting("multiply", float, 1.0, "Draws per epoch. A fraction is a chance.", 0, 10_000),
-        Setting("shuffle_tags", bool, None, "Overrides the run's setting."),
+        Setting("cond_dropout", float, 0.0, "The chance of an empty caption.", 0, 1),
+        Setting("flip_p", float, 0.0, "The chance of a mirrored image.", 0, 1),
+        Setting("loss_scale", float, 1.0, "How much the image counts.", 0, 1000),
+        Setting("batch_id", str, None, "Only images with the same one share a batch."),
+        Setting("shuffle_tags", bool, False, "Overrides the run's setting."),
         Setting("max_caption_length", int, None, "In characters.", 1, 10**9),
     )
 }
 
 
 class Layer(NamedTuple):
-    caption: Caption | None = None  # None says nothing; an empty caption file gives an empty caption
-    options: dict[str, Any] = {}  # noqa: RUF012 - never written to
+    caption: Caption | None  # None says nothing; an empty caption file gives an empty caption
+    options: dict[str, Any]  # fields of Example and Caption
 
 
 def merge(name: str, path: str, layers: Sequence[Layer]) -> Example:
     """Layers come strongest first."""
     options = {key: value for layer in reversed(layers) for key, value in layer.options.items()}
     captions = [layer.caption for layer in layers if layer.caption is not None]
-    caption = captions[0] if len(captions) == 1 else _merge_captions(captions)
-    caption = caption._replace(
-        shuffle=options.pop("shuffle_tags", None), max_length=options.pop("max_caption_length", None)
-    )
+    caption = captions[0]
+    if len(captions) > 1:
+        place, lines = next(((n, c.lines) for n, c in enumerate(captions) if c.lines), (0, ()))
+        lines = tuple(_merge_captions([*captions[:place], line, *captions[place + 1 :]]) for line in lines)
+        caption = _merge_captions(captions)._replace(lines=lines)
+    if own := {key: options.pop(key) for key in list(options) if key in Caption._fields}:
+        caption = caption._replace(**own)
     return Example(name, path, caption, **options)
 
 
@@ -46,4 +53,11 @@ def _merge_captions(captions: Sequence[Caption]) -> Caption:
                 tags.append(tag)
                 weights.append(weight)
     check_tag_count(len(tags))
-    return Caption(main, tuple(tags), tuple(weights), tail, any(caption.weighted for caption in captions))
+    return Caption(main, tuple(tags), tuple(weights), tail, weighted=any(caption.weighted for caption in captions))
+
+
+def own(layer: Layer) -> Layer:
+    """An image's own YAML: where it lists tags, the caption is a weighted one."""
+    return (
+        layer._replace(caption=layer.caption._replace(weighted=True)) if layer.caption and layer.caption.tags else layer
+    )

@@ -14,7 +14,8 @@ class Plan:
     def __init__(self, captions: CaptionSet, framings: Sequence[Framing], batch_size: int) -> None:
         self._captions, self._batch_size = captions, batch_size
         buckets: dict[object, int] = {}
-        self._buckets = np.array([buckets.setdefault((f.width, f.height), len(buckets)) for f in framings])
+        kinds = ((f.width, f.height, e.batch_id) for f, e in zip(framings, captions.dataset.examples, strict=True))
+        self._buckets = np.array([buckets.setdefault(kind, len(buckets)) for kind in kinds])
         self._alike = not (captions.multiplies % 1).any()  # every epoch has the same length
 
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Samples]:

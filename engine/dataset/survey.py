@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from ..errors import TagloomError
+from ..ahead import ahead
+from ..errors import Problem, TagloomError
 from .dataset import Dataset, Example
-from .images import Picture, inspect_picture
+from .images import Picture, file_digest, upright_size
+from .index import WORTHWHILE, Index
 
 Counter = Callable[[int, int], object]  # done, total
 THREADS = min(8, os.cpu_count() or 1)
@@ -17,23 +20,25 @@ def survey(dataset: Dataset, counter: Counter | None = None) -> tuple[Dataset, t
     """The dataset with its broken images among its errors, and the picture of each example that remains."""
     used = [example for example in dataset.examples if example.multiply] or dataset.examples
     examples, pictures, errors = [], [], list(dataset.errors)
-    pool = ThreadPoolExecutor(THREADS)
-    try:
-        for done, (example, found) in enumerate(zip(used, pool.map(_inspect, used), strict=True), 1):
-            if isinstance(found, str):
-                errors.append(found)
-            else:
-                examples.append(example)
-                pictures.append(found)
-            if counter:
-                counter(done, len(used))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return replace(dataset, examples=tuple(examples), errors=tuple(errors)), tuple(pictures)
+    index = Index(dataset.source)
+    inspected = ahead(partial(_inspect, index.load("pictures")), used, THREADS, 4 * THREADS)
+    for done, (example, found) in enumerate(zip(used, inspected, strict=True), 1):
+        if isinstance(found, Problem):
+            errors.append(found._replace(kind="broken_image"))
+        else:
+            examples.append(example)
+            pictures.append(found)
+        if counter:
+            counter(done, len(used))
+    if len(pictures) >= WORTHWHILE:
+        index.save("pictures", {picture.digest: picture for picture in pictures})
+    return replace(dataset, examples=tuple(examples), errors=tuple(dict.fromkeys(errors))), tuple(pictures)
 
 
-def _inspect(example: Example) -> Picture | str:
+def _inspect(known: dict[str, list[Any]], example: Example) -> Picture | Problem:
+    """Content that decoded before is not decoded again."""
     try:
-        return inspect_picture(example.path)
+        digest = file_digest(example.path)
+        return Picture(*known[digest]) if digest in known else Picture(*upright_size(example.path), digest)
     except TagloomError as error:
-        return str(error)
+        return error.problem

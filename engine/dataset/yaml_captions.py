@@ -1,10 +1,9 @@
 """EveryDream2's YAML caption format."""
 
 import re
-from pathlib import Path
 
 from ..captions.caption import Caption, check_tag_count, clean, split_tags
-from ..errors import TagloomError, suggestion
+from ..errors import Problem, blaming, suggestion
 from ..settings import Setting
 from ..yaml_text import Node, YamlFile
 from .layers import OPTIONS, Layer
@@ -15,10 +14,16 @@ _KEYS = ("main_prompt", "tags", *OPTIONS)
 _LOOSE_WEIGHT = re.compile(r"^( *- +)(tag:.*\n(?:[ \t]*\n)*)[ \t]*(?=weight:)", re.MULTILINE)
 
 
-def read_yaml_layer(path: Path, text: str, separator: str | None, warnings: list[str]) -> Layer:
+def read_yaml_layer(path: str, text: str, separator: str | None) -> tuple[Layer, list[Problem]]:
+    """With its warnings."""
     file = YamlFile(path, _LOOSE_WEIGHT.sub(lambda found: found[1] + found[2] + " " * len(found[1]), text))
+    return read_layer(file, file.mapping(), separator)
+
+
+def read_layer(file: YamlFile, entries: dict[str, Node], separator: str | None) -> tuple[Layer, list[Problem]]:
     main, tags, options = "", [], {}
-    for key, node in file.mapping().items():
+    warnings: list[Problem] = []
+    for key, node in entries.items():
         name = key.lower()
         if name == "main_prompt":
             main = clean(file.scalar(key, node))
@@ -30,40 +35,44 @@ def read_yaml_layer(path: Path, text: str, separator: str | None, warnings: list
             if node.value:
                 options[name] = file.parse(key, node, OPTIONS[name].parse)
         elif name == "weight":
-            raise file.error(node.line, "this weight belongs to no tag. Put it under a line '- tag: your tag'.")
+            raise file.error(node.line, "this weight belongs to no tag", "Put it under a line '- tag: your tag'.")
+        elif name == "rating":
+            remedy = "To train an image less often, give it a multiply below 1."
+            warnings.append(Problem("rating is not used", remedy, file.path, node.line, "unused_key"))
         else:
-            warnings.append(str(file.error(node.line, f"unknown key '{key}' is ignored. {suggestion(name, _KEYS)}")))
+            warnings.append(_unknown(file, key, node, _KEYS))
     caption = Caption(main, tuple(tag for tag, _ in tags), tuple(weight for _, weight in tags))
-    return Layer(caption if main or tags else None, options)
+    return Layer(caption if main or tags else None, options), warnings
 
 
-def _tags(file: YamlFile, node: Node, separator: str | None, warnings: list[str]) -> list[tuple[str, float]]:
+def _unknown(file: YamlFile, key: str, node: Node, known: tuple[str, ...]) -> Problem:
+    return Problem(
+        f"unknown key '{key}' is ignored", suggestion(key.lower(), known), file.path, node.line, "unknown_key"
+    )
+
+
+def _tags(file: YamlFile, node: Node, separator: str | None, warnings: list[Problem]) -> list[tuple[str, float]]:
     if isinstance(node.value, dict):
-        raise file.error(node.line, "tags is a list. Start each tag's line with '- tag: '.")
+        raise file.error(node.line, "tags is a list", "Start each tag's line with '- tag: '.")
     if isinstance(node.value, str):
         tags = [(tag, 1.0) for tag in split_tags(node.value, separator)]
     else:
         tags = [_tag(file, item, warnings) for item in node.value]
-    try:
+    with blaming(file.path, node.line):
         check_tag_count(len(tags))
-    except TagloomError as error:
-        raise file.error(node.line, str(error)) from None
     return tags
 
 
-def _tag(file: YamlFile, item: Node, warnings: list[str]) -> tuple[str, float]:
-    entries = item.value if isinstance(item.value, dict) else {"tag": item}
-    if "tag" not in entries:
-        raise file.misread(item.line, "this entry has no 'tag:'")
-    text = clean(file.scalar("tag", entries["tag"]))
-    if not text:
-        raise file.misread(entries["tag"].line, "YAML reads this tag as empty")
-    weight = 1.0
-    for key, node in entries.items():
-        if key.lower() == "weight":
+def _tag(file: YamlFile, item: Node, warnings: list[Problem]) -> tuple[str, float]:
+    text, weight = None, 1.0
+    for key, node in item.value.items() if isinstance(item.value, dict) else [("tag", item)]:
+        if key.lower() == "tag":
+            if not (text := clean(file.scalar(key, node))):
+                raise file.misread(node.line, "YAML reads this tag as empty")
+        elif key.lower() != "weight":
+            warnings.append(_unknown(file, key, node, ("tag", "weight")))
+        elif node.value:
             weight = file.parse(key, node, _WEIGHT.parse)
-        elif key != "tag":
-            warnings.append(
-                str(file.error(node.line, f"unknown key '{key}' is ignored. {suggestion(key, ['weight'])}"))
-            )
+    if text is None:
+        raise file.misread(item.line, "this entry has no 'tag:'")
     return text, weight

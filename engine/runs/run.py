@@ -12,8 +12,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..captions.recipe import Recipe
-from ..dataset.buckets import Framing, frame
+from ..dataset.buckets import Framing
 from ..dataset.caption_set import CaptionSet
+from ..dataset.check import Check
 from ..dataset.dataset import Dataset, Example
 from ..dataset.images import Picture
 from ..dataset.plan import Plan
@@ -52,17 +53,22 @@ class Job:
     last_step: int
     start: State | None = None  # another run's state that this one continues
 
+    @cached_property
+    def check(self) -> Check:
+        resolution = self.settings.resolution or self.checkpoint.resolution
+        return Check(self.captions, self.pictures, resolution, self.settings.batch_size)
+
     @property
     def resolution(self) -> int:
-        return self.settings.resolution or self.checkpoint.resolution
+        return self.check.resolution
 
-    @cached_property
+    @property
     def framings(self) -> list[Framing]:
-        return [frame(picture.width, picture.height, self.resolution) for picture in self.pictures]
+        return self.check.framings
 
-    @cached_property
+    @property
     def plan(self) -> Plan:
-        return Plan(self.captions, self.framings, self.settings.batch_size)
+        return self.check.plan
 
     @cached_property
     def fingerprint(self) -> str:

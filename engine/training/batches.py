@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..ahead import ahead
 from ..dataset.caption_set import Samples
 from ..randomness import generator, uniform
 from ..runs.run import Job
-from .ahead import ahead
 from .latents import LatentCache
 
 _DEPTH = 4
@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     levels: Tensor  # [batch], uniform in 0..1; the objective makes times of them
     tokens: Tensor  # [batch, chunks, 75]
     geometry: Tensor  # [batch, 6]
+    loss_scales: Tensor  # [batch]
 
     def to(self, device: torch.device) -> "Batch":
         # Only CUDA copies from pinned memory, where not waiting is safe.
@@ -41,8 +42,10 @@ def prepare(job: Job, cache: LatentCache, samples: Samples, pinned: bool) -> Pre
     captions = job.captions
     draft = captions.draft(samples)
     latents, noises, geometry = [], [], []
-    for row, key in zip(samples.rows, draft.keys, strict=True):
-        mean, deviation = cache.read(row)
+    keys, examples = draft.occasions.keys, [captions.dataset.examples[row] for row in samples.rows]
+    mirrored = uniform(keys, "flip") < [example.flip_p for example in examples]
+    for row, key, mirror in zip(samples.rows, keys, mirrored.tolist(), strict=True):
+        mean, deviation = cache.read((row, mirror))
         wobble, noise = generator(key, "noise").standard_normal((2, *mean.shape), np.float32)
         picture, framing = job.pictures[row], job.framings[row]
         latents.append(mean + deviation * wobble)
@@ -51,9 +54,10 @@ def prepare(job: Job, cache: LatentCache, samples: Samples, pinned: bool) -> Pre
     arrays = (
         np.stack(latents),
         np.stack(noises),
-        uniform(draft.keys, "time").astype(np.float32),
+        uniform(keys, "time").astype(np.float32),
         captions.recipe.limit.tokens(draft).astype(np.int64),
         np.array(geometry, np.float32),
+        np.array([example.loss_scale for example in examples], np.float32),
     )
     tensors = map(torch.from_numpy, arrays)
     draws = captions.read(samples, draft) if job.settings.log_captions else ()

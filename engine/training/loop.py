@@ -57,11 +57,9 @@ def _load(job: Job, model: Model, hardware: Hardware, events: EventWriter) -> Tr
     trainer = Trainer(model, job.settings, hardware, job.captions.recipe.seed)
     if checkpointing := needs_checkpointing(job, trainer):
         model.denoiser.enable_gradient_checkpointing()
+    saving = " with gradient checkpointing" * checkpointing
     events.write(
-        "note",
-        text=f"{job.checkpoint.family} with {model.schedule['prediction_type']}, on {hardware.describe()}"
-        f"{' with gradient checkpointing' * checkpointing}. "
-        f"{len(job.pictures)} images at {job.resolution} px, {job.plan.steps_in(0)} steps per epoch.",
+        "note", text=f"{job.checkpoint.family}, {model.schedule['prediction_type']}, on {hardware.describe()}{saving}."
     )
     return trainer
 

@@ -28,7 +28,8 @@ class Trainer:
         with self.adapter.computing():
             conditioning = self.model.encode_text(batch.tokens)
             prediction = self.model.predict(noisy.to(self.hardware.dtype), time, conditioning, batch.geometry)
-        return functional.mse_loss(prediction.float(), target)
+        losses = functional.mse_loss(prediction.float(), target, reduction="none").flatten(1).mean(1)
+        return (losses * batch.loss_scales).mean()
 
     def step(self, batch: Batch, number: int) -> Tensor:
         """Train the `number`-th step, counting from 1. The loss stays on the device."""

@@ -1,4 +1,4 @@
-"""Preparing work in threads while the device is busy."""
+"""Preparing work in threads ahead of its use."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

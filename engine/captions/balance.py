@@ -1,0 +1,59 @@
+"""Balanced order: the tags of too long a caption take turns at the front."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from ..randomness import derive
+from ..settings import CHUNK_TOKENS, LimitSettings
+from .caption import JOINER
+from .draft import Draft, Role
+from .lexicon import BARE, JOINED
+
+Size = tuple[int, int, int]  # tokens with the comma, tokens saved by standing last, characters with the joiner
+
+
+def take_turns(draft: Draft, limit: LimitSettings) -> None:
+    """Each caption's tags are packed into groups that fit, and the group whose turn it is moves to the front.
+
+    The groups depend on the image alone, so any run of as many draws as there are groups shows every tag.
+    """
+    lexicon, real = draft.lexicon, draft.real
+    joined = lexicon.lengths.take(2 * draft.pieces + JOINED) * real
+    saved = joined - lexicon.lengths.take(2 * draft.pieces + BARE) * real
+    characters = (lexicon.characters.take(draft.pieces) + len(JOINER)) * real
+    fixed = draft.roles <= Role.KEPT
+    # A tag of weight 0 is meant to come last, so it gets no turn.
+    movable = draft.tags & ~fixed & (draft.weights > 0) & (draft.option("shuffle_tags", 1) > 0)
+    token_room = limit.max_tokens - (joined * fixed).sum(axis=1)
+    if limit.truncate != "hard":  # breaking between tags may waste the end of each chunk but the last
+        longest = (joined * (joined <= CHUNK_TOKENS) * (movable | (draft.roles == Role.KEPT))).max(axis=1)
+        token_room -= (limit.max_tokens - 1) // CHUNK_TOKENS * np.maximum(longest - 1, 0)
+    character_room = draft.option("max_caption_length", np.inf)[:, 0] + len(JOINER) - (characters * fixed).sum(axis=1)
+    crowded = ((joined * movable).sum(axis=1) > token_room) | ((characters * movable).sum(axis=1) > character_room)
+    ranks = np.where(fixed, 0, 2)
+    for row in np.flatnonzero(crowded):
+        columns = np.flatnonzero(movable[row])
+        ties = derive(draft.occasions.image_keys[row], "balance", draft.places[row, columns])
+        columns = columns[np.lexsort((ties, -joined[row, columns]))]
+        sizes = tuple(zip(*(part[row, columns].tolist() for part in (joined, saved, characters)), strict=True))
+        if groups := _pack(sizes, int(token_room[row]), float(character_room[row])):
+            ranks[row, columns[groups[draft.occasions.turns[row] % len(groups)]]] = 1
+    draft.sort(ranks)
+
+
+@lru_cache(maxsize=4096)
+def _pack(sizes: tuple[Size, ...], token_room: int, character_room: float) -> list[list[int]]:
+    """First fit, of sizes that come largest first. A tag that does not fit even alone is in no group."""
+    groups: list[list[int]] = []
+    totals: list[Size] = []
+    for number, (tokens, saved, characters) in enumerate(sizes):
+        for group, (used, least_saved, written) in enumerate([*totals, (0, saved, 0)]):
+            total = (used + tokens, min(least_saved, saved), written + characters)
+            if total[0] - total[1] <= token_room and total[2] <= character_room:
+                if group == len(groups):
+                    groups.append([])
+                groups[group].append(number)
+                totals[group : group + 1] = [total]
+                break
+    return groups

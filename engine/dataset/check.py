@@ -1,0 +1,93 @@
+"""One report of all that is wrong or doubtful in a dataset, and of how it will be trained."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..errors import Problem
+from . import doubts
+from .buckets import Framing, frame
+from .caption_set import CaptionSet
+from .images import Picture
+from .plan import Plan
+
+
+@dataclass(frozen=True)
+class Check:
+    captions: CaptionSet  # as `survey` left them
+    pictures: Sequence[Picture]
+    resolution: int
+    batch_size: int
+
+    @cached_property
+    def framings(self) -> list[Framing]:
+        return [frame(picture.width, picture.height, self.resolution) for picture in self.pictures]
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.captions, self.framings, self.batch_size)
+
+    @cached_property
+    def warnings(self) -> list[Problem]:
+        dataset = self.captions.dataset
+        return [
+            *dataset.warnings,
+            *dataset.remarks,
+            *doubts.camera_names(dataset.examples),
+            *doubts.duplicates(dataset.examples, self.pictures),
+            *doubts.small_images(dataset.examples, self.pictures, self.framings),
+            *doubts.caption_doubts(self.captions),
+        ]
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        examples = self.captions.dataset.examples
+        folders = Counter((posixpath.dirname(example.name) or ".", example.multiply) for example in examples)
+        buckets = Counter((framing.width, framing.height) for framing in self.framings)
+        aspects = [p.width * f.height / (p.height * f.width) for p, f in zip(self.pictures, self.framings, strict=True)]
+        losses = [1 - min(aspect, 1 / aspect) for aspect in aspects] or [0]
+        return {
+            "images": len(examples),
+            "resolution": self.resolution,
+            "batch_size": self.batch_size,
+            "steps_per_epoch": self.plan.steps_in(0) if examples else 0,
+            "folders": [
+                {"folder": name, "images": n, "repeats": times} for (name, times), n in sorted(folders.items())
+            ],
+            "buckets": [
+                {"width": width, "height": height, "images": n} for (width, height), n in buckets.most_common()
+            ],
+            "crop_loss": {"mean": sum(losses) / len(losses), "max": max(losses)},
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        problems = {"errors": self.captions.dataset.errors, "warnings": self.warnings}
+        return self.facts | {name: [problem._asdict() for problem in found] for name, found in problems.items()}
+
+    def describe(self, most: int | None = None) -> Iterator[str]:
+        """Lines for people to read, with at most `most` folders and warnings of each kind."""
+        facts, errors = self.facts, self.captions.dataset.errors
+        yield from (f"Error: {error}" for error in errors)
+        kinds: dict[str, list[Problem]] = {}
+        for warning in self.warnings:
+            kinds.setdefault(warning.kind, []).append(warning)
+        for warnings in kinds.values():
+            yield from _first([f"Warning: {warning}" for warning in warnings], most)
+        yield (
+            f"{facts['images']} images at {self.resolution} px, in batches of {self.batch_size}: "
+            f"{facts['steps_per_epoch']} steps per epoch. Errors: {len(errors)}. Warnings: {len(self.warnings)}."
+        )
+        folders = sorted(facts["folders"], key=lambda folder: folder["repeats"] == 1)
+        lines = [f"  {f['folder']}: {f['images']} images x {f['repeats']:g} repeats" for f in folders]
+        yield from _first(lines, most and 10 * most)
+        yield "  Buckets: " + ", ".join(f"{b['width']}x{b['height']} ({b['images']})" for b in facts["buckets"])
+        yield "  Cropping takes {mean:.1%} of an image on average, and {max:.1%} at most.".format(**facts["crop_loss"])
+
+
+def _first(lines: list[str], most: int | None) -> list[str]:
+    if most is None or len(lines) <= most + 1:
+        return lines
+    return [*lines[:most], f"  And {len(lines) - most} more like that; `tagloom check` lists them all."]

@@ -1,0 +1,167 @@
+"""How often each tag reaches the model, counted over the very draws that training uses."""
+
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..captions.draft import Draft, Fate, Role
+from ..captions.lexicon import Ints
+from ..captions.recipe import Recipe
+from ..errors import TagloomError
+from .caption_set import CaptionSet
+
+RARELY = 0.5
+_SHOWN = 20
+_SUMS = ("seen", "positions", "cut", "dropped_out", "unshuffled", "forbidden", "weightless", "tail", "length")
+
+
+class TagExposure(NamedTuple):
+    tag: str
+    images: int
+    seen: float  # the share of its images' draws in which it reaches the model whole
+    mean_position: float | None  # among the tags, where it is seen; the first is 1
+
+
+class Exposure(NamedTuple):
+    tags: list[TagExposure]  # least seen first
+    remedies: dict[str, str]  # for each tag that is rarely seen
+    epochs: int
+    draws: int
+    shortened: int  # draws whose main prompt was cut
+
+
+def measure_exposure(captions: CaptionSet, epoch: int, epochs: int) -> Exposure:
+    tally, examples = _Tally(), captions.dataset.examples
+    draws, shortened = np.zeros(len(examples), np.int64), 0
+    for number in range(epoch, epoch + epochs):
+        samples = captions.samples(number)
+        for block in captions.blocks(samples):
+            draft = captions.draft(block)
+            # Which tags an image has is known after one draw, unless its text varies.
+            tally.add(draft, block.rows, captions.recipe.variants.active or not draws[block.rows].all())
+            shortened += int(draft.shortened.sum())
+        draws += np.bincount(samples.rows, minlength=len(examples))
+    rows, tags = tally.owners()
+    images, chances = np.bincount(tags).tolist(), np.bincount(tags, draws[rows]).tolist()
+    found, remedies = [], {}
+    for tag, count, chance, totals in zip(tally.numbers, images, chances, tally.sums.T.tolist(), strict=False):
+        sums = dict(zip(_SUMS, totals, strict=True))
+        position = sums["positions"] / sums["seen"] if sums["seen"] else None
+        found.append(TagExposure(tag, count, sums["seen"] / chance, position))
+        if found[-1].seen < RARELY:
+            remedies[tag] = _remedy(sums, chance, captions.recipe)
+    found.sort(key=lambda tag: (tag.seen, -tag.images, tag.tag))
+    return Exposure(found, remedies, epochs, int(draws.sum()), shortened)
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.numbers: dict[str, int] = {}
+        self.sums = np.zeros((len(_SUMS), 1024))
+        self._owners: list[Ints] = [np.zeros(0, np.int64)]  # an image's row in the high bits, a tag's number in the low
+        self._unmerged = 0
+
+    def add(self, draft: Draft, rows: Ints, note_owners: bool) -> None:
+        counted = (draft.roles != Role.MAIN) & draft.real
+        # A tag that a caption holds twice counts once, where it fares best.
+        draws, columns = np.nonzero(counted)
+        pieces, inverse = np.unique(draft.pieces[counted], return_inverse=True)
+        order = np.argsort(draft.fates[counted], kind="stable")
+        first = order[np.unique((draws * len(pieces) + inverse)[order], return_index=True)[1]]
+        draws, columns = draws[first], columns[first]
+        known = self.numbers
+        numbers = np.array([known.setdefault(text, len(known)) for text in draft.lexicon.texts[pieces]], np.int64)
+        if len(known) > self.sums.shape[1]:
+            self.sums = np.pad(self.sums, [(0, 0), (0, len(known))])
+        seen, cut = draft.fates == Fate.SEEN, (draft.fates == Fate.CUT) | (draft.fates == Fate.CLIPPED)
+        terms = (
+            seen,
+            seen * np.cumsum(seen & counted, axis=1),
+            cut,
+            draft.fates == Fate.DROPPED_OUT,
+            cut & (draft.roles == Role.TAG),
+            cut & (draft.option("shuffle_tags", 1) == 0),
+            cut & (draft.weights == 0),
+            cut & (draft.roles == Role.TAIL),
+            cut & draft.over_length[:, None],
+        )
+        for sums, term in zip(self.sums, terms, strict=True):
+            sums[numbers] += np.bincount(inverse[first], term[draws, columns], len(pieces))
+        if note_owners:
+            self._owners.append(rows[draws] << 32 | numbers[inverse[first]])
+            self._unmerged += len(draws)
+            if self._unmerged > len(self._owners[0]) + 10**6:
+                self.owners()
+
+    def owners(self) -> tuple[Ints, Ints]:
+        """Each pair of an image and one of its tags, once."""
+        pairs = np.sort(np.concatenate(self._owners))
+        pairs = pairs[np.diff(pairs, prepend=-1) > 0]
+        self._owners, self._unmerged = [pairs], 0
+        return pairs >> 32, pairs & (2**32 - 1)
+
+
+def _remedy(sums: dict[str, float], draws: float, recipe: Recipe) -> str:
+    elsewhere = draws - sums["seen"] - sums["cut"] - sums["dropped_out"]
+    if elsewhere > max(sums["cut"], sums["dropped_out"]):
+        return "It is one of several lines or wildcard choices. Write it into more of them."
+    if sums["dropped_out"] >= sums["cut"]:
+        return "Dropout leaves it out. Lower tag_dropout or caption_dropout, or hold it with keep_tags."
+    room = "raise max_tokens" if recipe.limit.max_tokens < 300 else "shorten the captions"
+    if sums["length"] > sums["cut"] / 2:
+        room = "raise max_caption_length in the YAML files"
+    for cause, advice in (
+        ("tail", "It stands after the second |||, so it is cut first. Move it forward"),
+        ("forbidden", "A dataset file sets shuffle_tags to false, so it is always cut. Remove that"),
+        ("weightless", "Its weight is 0, so it comes last. Give it a weight"),
+    ):
+        if sums[cause] > sums["cut"] / 2:
+            return f"{advice}, or {room}."
+    if recipe.limit.balanced_order:
+        return f"The captions are far longer than the limit. Remove tags, or {room}."
+    if sums["unshuffled"] > sums["cut"] / 2:
+        return f"It stands past the limit, and the order never changes. Turn on shuffle_tags, or {room}."
+    return f"It is mostly shuffled past the limit. Turn on balanced_order, raise its weight, or {room}."
+
+
+def describe_exposure(exposure: Exposure, most: int | None = None) -> Iterator[str]:
+    """Lines for people to read: rare tags with their remedy, then up to `most` tags in a table."""
+    tags, remedies = exposure.tags, exposure.remedies
+    never = sum(not tag.seen for tag in tags)
+    if remedies:
+        yield f"Of {len(tags)} tags, {never} are never seen and {len(remedies) - never} in under {RARELY:.0%} of draws."
+    else:
+        yield f"Each of the {len(tags)} tags is seen in at least {RARELY:.0%} of its images' draws."
+    groups: dict[str, list[str]] = {}
+    for tag in tags[: len(remedies)]:
+        groups.setdefault(remedies[tag.tag], []).append(f"{tag.tag} ({f'{tag.seen:.0%}' if tag.seen else 'never'})")
+    for remedy, names in groups.items():
+        yield f"\n  {', '.join(names[:_SHOWN])}" + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+        yield f"    {remedy}"
+    if exposure.shortened:
+        yield f"\nThe main prompt is cut short in {exposure.shortened} draws. Shorten it, or raise max_tokens."
+    yield f"\nCounted over {exposure.draws} draws in {exposure.epochs} epochs:\n  seen  images  position  tag"
+    for tag in tags[:most]:
+        position = "-" if tag.mean_position is None else f"{tag.mean_position:.1f}"
+        yield f"{tag.seen:6.0%}{tag.images:8}{position:>10}  {tag.tag}"
+    if most and len(tags) > most:
+        yield f"  and {len(tags) - most} more"
+
+
+def write_csv(exposure: Exposure, path: Path) -> None:
+    try:
+        with path.open("x", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel misreads UTF-8
+            rows = (tag._replace(tag=_as_text(tag.tag)) for tag in exposure.tags)
+            csv.writer(file).writerows([TagExposure._fields, *rows])
+    except FileExistsError:
+        raise TagloomError("already exists, and nothing is overwritten", "Pick another name.", path) from None
+
+
+def _as_text(tag: str) -> str:
+    """A leading apostrophe stops spreadsheets from taking `=_=` for a formula and `16:9` for a time."""
+    risky = tag[0] in "=+-@'" or tag.lower() in ("true", "false") or re.fullmatch(r"[\W\d]*\d[\W\deE]*", tag)
+    return "'" + tag if risky else tag

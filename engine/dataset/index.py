@@ -1,0 +1,101 @@
+"""A large dataset as it was last read, kept in the cache. It serves only while every file it came from is the same."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+from functools import cache
+from itertools import accumulate, chain, pairwise, repeat
+from pathlib import Path
+from typing import Any
+
+from ..captions.caption import Caption, even
+from ..errors import Problem
+from ..files import cache_folder, publishing, typed_path
+from ..settings import DatasetSettings
+from .dataset import Dataset, Example
+from .disk import Disk
+from .reader import Reader
+
+WORTHWHILE = 200  # images
+_PROBLEMS = ("errors", "warnings", "remarks")
+
+
+@cache
+def _code_digest() -> str:
+    """Another Tagloom may read the same files differently."""
+    engine = Path(__file__).parents[1]
+    sources = sorted([*engine.glob("*.py"), *engine.glob("dataset/*.py"), *engine.glob("captions/*.py")])
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+
+
+class Index:
+    def __init__(self, source: str) -> None:
+        self._folder = cache_folder() / "index" / hashlib.sha256(os.fsencode(source)).hexdigest()[:24]
+
+    def load(self, part: str) -> dict[str, Any]:
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads((self._folder / f"{part}.json").read_bytes())
+            if stored["code"] == _code_digest():
+                return dict(stored["content"])
+        return {}
+
+    def save(self, part: str, content: dict[str, Any]) -> None:
+        with suppress(OSError), publishing(self._folder / f"{part}.json") as scratch:  # it only saves time
+            scratch.write_text(json.dumps({"code": _code_digest(), "content": content}), encoding="ascii")
+
+    def dataset(self, settings: DatasetSettings) -> Dataset | None:
+        stored = self.load("dataset")
+        if (
+            stored.get("reading") != _reading(settings)
+            or Disk().replay(zip(*stored["looks"], strict=True)) != stored["digest"]
+        ):
+            return None
+        errors, warnings, remarks = (tuple(Problem(*problem) for problem in stored[name]) for name in _PROBLEMS)
+        return Dataset(_examples(stored), errors, warnings, remarks)
+
+    def keep(self, dataset: Dataset, reader: Reader) -> None:
+        if len(dataset.examples) >= WORTHWHILE:
+            sources = {"looks": list(zip(*reader.disk.looks, strict=True)), "digest": reader.disk.digest}
+            problems = {name: getattr(dataset, name) for name in _PROBLEMS}
+            self.save(
+                "dataset", {"reading": _reading(reader.settings)} | sources | problems | _columns(dataset.examples)
+            )
+            self.save("yaml", reader.parsed)
+
+
+def _reading(settings: DatasetSettings) -> list[str | None]:
+    """What else decides how the same files are read. A list's paths may start at the working folder."""
+    start = None if typed_path(settings.data or "").is_dir() else os.getcwd()
+    return [settings.caption_encoding, settings.caption_separator, start]
+
+
+def _columns(examples: tuple[Example, ...]) -> dict[str, Any]:
+    """By field and with numbered tags, which loads several times faster than a record for each example."""
+    fields = {name: list(column) for name, column in zip(Example._fields, zip(*examples, strict=True), strict=True)}
+    fields |= dict(zip(Caption._fields, map(list, zip(*fields.pop("caption"), strict=True)), strict=True))
+    tags, weights = fields.pop("tags"), fields.pop("weights")
+    numbers = {tag: number for number, tag in enumerate(dict.fromkeys(chain.from_iterable(tags)))}
+    fields["lines"] = [[line.to_json() for line in lines] for lines in fields["lines"]]
+    return {
+        "fields": {
+            name: column[:1] if column == column[:1] * len(column) else column for name, column in fields.items()
+        },
+        "vocabulary": list(numbers),
+        "tags": list(map(numbers.__getitem__, chain.from_iterable(tags))),
+        "counts": list(map(len, tags)),
+        "weights": [0 if own == even(len(own)) else own for own in weights],
+    }
+
+
+def _examples(stored: dict[str, Any]) -> tuple[Example, ...]:
+    counts, columns = stored["counts"], stored["fields"]
+    columns["lines"] = [tuple(map(Caption.from_json, lines)) if lines else () for lines in columns["lines"]]
+    fields = {name: column if len(column) > 1 else repeat(column[0]) for name, column in columns.items()}
+    tags = tuple(map(stored["vocabulary"].__getitem__, stored["tags"]))
+    fields["tags"] = [tags[start:end] for start, end in pairwise([0, *accumulate(counts)])]
+    fields["weights"] = [
+        tuple(own) if own else even(count) for own, count in zip(stored["weights"], counts, strict=True)
+    ]
+    fields["caption"] = map(Caption._make, zip(*(fields[name] for name in Caption._fields), strict=False))
+    return tuple(map(Example._make, zip(*(fields[name] for name in Example._fields), strict=False)))

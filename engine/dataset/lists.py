@@ -1,0 +1,168 @@
+"""Files that list images with their captions: Hugging Face metadata, EveryDream2's JSON and kohya's metadata JSON."""
+
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ..errors import Problem, TagloomError
+from ..files import MAX_TEXT_BYTES
+from ..yaml_text import Node, YamlFile, as_node
+from .images import COMMON_SUFFIXES
+from .layers import OPTIONS, Layer, own
+from .reader import TEXT, YAML, Reader
+from .yaml_captions import read_layer
+
+MAX_LIST_BYTES = 500_000_000
+_IMAGE_KEYS = ("file_name", "filename", "image", "image_path")
+_TEXT_KEYS = ("text", "caption", "prompt")
+_SPREADSHEET_ERROR = re.compile(r"#(NAME\?|VALUE!|REF!|ERROR!|DIV/0!)|Err:\d{3}")
+
+Record = tuple[int | None, Any]  # its line, where that is known, and its content
+
+
+class Row(NamedTuple):
+    image: str
+    layers: list[Layer]
+
+
+def read_list(reader: Reader, path: str) -> None:
+    """A list as the whole dataset: only its images count."""
+    for row in read_rows(reader, path, missing=reader.errors):
+        with reader.collecting(row.image):
+            folder, image = os.path.split(row.image)
+            captioned = any(layer.caption for layer in row.layers)
+            layers = row.layers if captioned else [*row.layers, *reader.sidecars(reader.disk.listing(folder), image)]
+            reader.examples.append(reader.example(row.image, layers, []))
+
+
+def read_rows(reader: Reader, path: str, missing: list[Problem], images: str | None = None) -> list[Row]:
+    """Rows that name no existing image go to `missing`. Paths start at `images`, else beside the list."""
+    text, suffix = reader.text(path, MAX_LIST_BYTES), os.path.splitext(path)[1].lower()
+    records = _csv(path, text) if suffix in (".csv", ".tsv") else _json(path, text, suffix == ".jsonl")
+    rows = []
+    for line, record in records:
+        with reader.collecting(path, line):
+            fields = {_key(key): value for key, value in record.items()} if isinstance(record, dict) else {}
+            name = next((fields[key] for key in _IMAGE_KEYS if fields.get(key)), None)
+            if not isinstance(name, str):
+                raise TagloomError(f"the entry {str(record)[:60]} names no image", "Give it a file_name.")
+            folders = [images] if images else [os.path.dirname(path), os.getcwd()]
+            if image := locate(reader, name, folders, ("", *COMMON_SUFFIXES)):
+                rows.append(Row(image, _layers(reader, path, line, fields)))
+            else:
+                remedy = "Correct the name, or remove the entry."
+                missing.append(Problem(f"the image '{name[:200]}' is not there", remedy, path, line, "orphan"))
+    return rows
+
+
+def full_path(folder: str, name: str) -> str:
+    return os.path.normpath(os.path.join(folder, name.strip().replace("\\", "/")))
+
+
+def locate(reader: Reader, name: str, folders: list[str], suffixes: tuple[str, ...] = ("",)) -> str | None:
+    """The file as it is spelt on disk. kohya's metadata leaves out the suffix."""
+    for start in folders:
+        folder, file = os.path.split(full_path(start, name))
+        with suppress(TagloomError):
+            if found := reader.disk.listing(folder).find(file, suffixes):
+                return found[0]
+    return None
+
+
+def _key(name: str) -> str:
+    return "_".join(name.lower().replace("-", " ").split())
+
+
+def _layers(reader: Reader, path: str, line: int | None, fields: dict[str, Any]) -> list[Layer]:
+    text: Any = next((fields[key] for key in _TEXT_KEYS if fields.get(key) is not None), None)
+    is_yaml = isinstance(text, dict)
+    entries = {key: value for key, value in fields.items() if key in ("main_prompt", "tags", "rating", *OPTIONS)}
+    entries |= text if is_yaml else {}
+    layers = []
+    if isinstance(entries.get("tags"), str) and "main_prompt" not in entries and not is_yaml:  # kohya's plain text
+        text = "\n".join(", ".join(filter(None, (one, entries["tags"]))) for one in (_lines(text) or "").split("\n"))
+        del entries["tags"]
+    if entries:
+        nodes: dict[str, Node] = {key: as_node(value, line) for key, value in entries.items()}
+        layer, warnings = read_layer(YamlFile(path, ""), nodes, reader.separator)
+        reader.warnings += warnings
+        layers.append(own(layer))
+    if text is not None and not is_yaml:
+        layers.append(_text_layer(reader, path, line, _lines(text)))
+    elif "file_name" in fields and not any(layer.caption for layer in layers):
+        raise TagloomError("this entry has no caption", "Put the caption in a field or column named text.")
+    return layers
+
+
+def _lines(text: Any) -> str:
+    """Several captions for one image count as the lines of one caption file."""
+    return "\n".join(map(str, text)) if isinstance(text, list) else "" if text is None else str(text)
+
+
+def _text_layer(reader: Reader, path: str, line: int | None, text: str) -> Layer:
+    if len(text) > MAX_TEXT_BYTES or "\0" in text or not _is_unicode(text):
+        raise TagloomError("this caption is garbled, or larger than 1 MB", "Write it again.")
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise TagloomError(f"a spreadsheet has replaced this caption with {text}", "Write it again, in a text cell.")
+    if text.lower().endswith(TEXT + YAML) and path.lower().endswith(".json"):  # EveryDream2 names a caption file
+        if not (file := locate(reader, text, [os.path.dirname(path), os.getcwd()])):
+            raise TagloomError(f"the caption file '{text[:200]}' is not there", "Correct the name.")
+        is_yaml = file.lower().endswith(YAML)
+        return own(reader.yaml_layer(file)) if is_yaml else reader.text_layer(file, reader.text(file))
+    return reader.text_layer(path, text.replace("\r", "\n"), line)
+
+
+def _is_unicode(text: str) -> bool:
+    """JSON can spell half of a surrogate pair."""
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
+
+
+def _json(path: str, text: str, by_line: bool) -> Iterator[Record]:
+    def parse(source: str, line: int | None) -> Any:
+        try:
+            return json.loads(source, parse_int=str, parse_float=str)
+        except (ValueError, RecursionError) as error:
+            remedy = "Check its commas and quotes. A backslash is written twice."
+            cause = f"not valid JSON ({getattr(error, 'msg', 'nested too deeply')})"
+            raise TagloomError(cause, remedy, path, line or getattr(error, "lineno", None)) from None
+
+    if by_line:
+        yield from ((line, parse(row, line)) for line, row in enumerate(text.split("\n"), 1) if row.strip())
+    elif isinstance(content := parse(text, None), dict):  # kohya's: entries by image
+        yield from (
+            (None, {"image": key, **value} if isinstance(value, dict) else key) for key, value in content.items()
+        )
+    else:
+        yield from ((None, entry) for entry in (content if isinstance(content, list) else [content]))
+
+
+def _csv(path: str, text: str) -> Iterator[Record]:
+    rows, header = _after_header(path, text)
+    try:
+        for cells in rows:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise csv.Error("more cells than the header has")
+            if any(cell.strip() for cell in cells) and [_key(cell) for cell in cells] != header:
+                yield rows.line_num, dict(zip(header, [*cells, *[""] * len(header)], strict=False))
+    except csv.Error as error:
+        remedy = "Put each caption in double quotes, and write a quote inside it twice."
+        raise TagloomError(f"not valid CSV ({error})", remedy, path, rows.line_num) from None
+
+
+def _after_header(path: str, text: str) -> tuple[Any, list[str]]:
+    """The header tells the delimiter. Spreadsheets may put a title above it."""
+    for delimiter in ",;\t|":
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+        with suppress(csv.Error):
+            for _, cells in zip(range(20), rows, strict=False):
+                header = [_key(cell) for cell in cells]
+                if len(header) > 1 and set(header) & set(_IMAGE_KEYS):
+                    while not header[-1]:
+                        header.pop()
+                    return rows, header
+    raise TagloomError("no header row", "Start it with the line: file_name,text", path)

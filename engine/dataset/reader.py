@@ -1,0 +1,99 @@
+"""What every dataset format shares: reading caption files, making examples of layers, and collecting problems."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..captions.caption import Caption, parse_caption
+from ..errors import Problem, TagloomError, blaming
+from ..files import MAX_TEXT_BYTES, decode
+from ..settings import DatasetSettings
+from .dataset import Dataset, Example
+from .disk import Disk, Listing, spelling
+from .layers import Layer, merge, own
+from .yaml_captions import read_yaml_layer
+
+YAML, TEXT = (".yaml", ".yml"), (".txt", ".caption")
+_COUNTER = re.compile(r"(_[0-9]+)?( \([0-9]+\))?$")
+
+
+class Reader:
+    def __init__(self, settings: DatasetSettings, root: str, parsed: dict[str, Any]) -> None:
+        """Images are named relative to `root`. `parsed` holds YAML files as an earlier reading found them."""
+        self.settings, self.disk, self.separator = settings, Disk(), settings.caption_separator
+        self.examples: list[Example] = []
+        self.errors: list[Problem] = []
+        self.warnings: list[Problem] = []
+        self.remarks: list[Problem] = []
+        self.parsed: dict[str, Any] = {}
+        self._root, self._parsed_before = os.path.join(root, ""), parsed
+
+    def dataset(self) -> Dataset:
+        examples = tuple(sorted(self.examples, key=lambda example: example.name))
+        errors, warnings, remarks = (
+            tuple(dict.fromkeys(found)) for found in (self.errors, self.warnings, self.remarks)
+        )
+        return Dataset(examples, errors, warnings, remarks)
+
+    @contextmanager
+    def collecting(self, path: str, line: int | None = None) -> Iterator[None]:
+        """Note an error and go on, so that one report names every bad file."""
+        try:
+            yield
+        except TagloomError as error:
+            self.errors.append(error.problem if error.problem.file else error.problem._replace(file=path, line=line))
+
+    def text(self, path: str, limit: int = MAX_TEXT_BYTES) -> str:
+        text, is_unicode = decode(path, self.disk.read(path, limit), self.settings.caption_encoding)
+        if not is_unicode:
+            cause, remedy = f"read as {self.settings.caption_encoding}", "Check its accents, or save it as UTF-8."
+            self.remarks.append(Problem(f"not Unicode, so {cause}", remedy, path, kind="not_unicode"))
+        return text
+
+    def text_layer(self, path: str, text: str, line: int | None = None) -> Layer:
+        with blaming(path, line):
+            caption = parse_caption(text, self.separator)
+        if not (caption.main or caption.tags or caption.tail):
+            self.warnings.append(
+                Problem("the caption is empty", "Write one, unless that is meant.", path, line, "empty")
+            )
+        return Layer(caption, {})
+
+    def yaml_layer(self, path: str) -> Layer:
+        """Parsing YAML is most of a first reading, so a file whose text is known is not parsed again."""
+        text = self.text(path)
+        key = hashlib.blake2b(f"{self.separator}\0{text}".encode(errors="replace"), digest_size=12).hexdigest()
+        if known := self._parsed_before.get(key):
+            caption, options = self.parsed[key] = known
+            return Layer(caption and Caption.from_json(caption), options)
+        layer, warnings = read_yaml_layer(path, text, self.separator)
+        self.warnings += warnings
+        if not warnings:
+            self.parsed[key] = layer.caption and layer.caption.to_json(), layer.options
+        return layer
+
+    def sidecars(self, files: Listing, image: str, suffixes: tuple[str, ...] = TEXT) -> list[Layer]:
+        """The layers of the files named like the image `a.png`: `a.yaml` and `a.txt`, or else `a.png.txt`."""
+        stem = os.path.splitext(image)[0]
+        layers = [own(self.yaml_layer(path)) for path in files.find(stem, YAML) or files.find(image, YAML)]
+        texts = files.find(stem, suffixes) or files.find(image, suffixes)
+        return layers + [self.text_layer(path, self.text(path)) for path in texts]
+
+    def example(self, path: str, layers: list[Layer], shared: list[Layer], words: Caption | None = None) -> Example:
+        """`layers` are the image's own. Without a caption among them it gets `words`, and without any its file name."""
+        fallback = [Layer(words, {})] if words and not any(layer.caption for layer in layers) else []
+        layers = [*layers, *shared, *fallback]
+        if not any(layer.caption for layer in layers):
+            stem = spelling(os.path.splitext(os.path.basename(path))[0])
+            layers.append(Layer(parse_caption(_COUNTER.sub("", stem), self.separator), {"captioned_by_name": True}))
+        return merge(self._name(path), path, layers)
+
+    def _name(self, path: str) -> str:
+        if path.startswith(self._root):
+            path = path[len(self._root) :]
+        elif os.path.splitdrive(path)[0].lower() == os.path.splitdrive(self._root)[0].lower():
+            path = os.path.relpath(path, self._root)
+        return spelling(path.replace(os.sep, "/"))
