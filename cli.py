@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import gc
 import io
 import json
 import os
@@ -128,7 +129,7 @@ def _print(lines: Iterable[str], stream: TextIO) -> None:
 
 @contextmanager
 def _counter(title: str) -> Iterator[Callable[[int, int], None]]:
-    with tqdm(desc=title, leave=False, delay=1) as bar:
+    with tqdm(desc=title, leave=False, delay=1, disable=None) as bar:
 
         def count(done: int, total: int) -> None:
             bar.total = total
@@ -275,6 +276,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from .engine.training.process import work
 
             return work(Path(arguments[1]), int(arguments[2]))
+        gc.set_threshold(200_000)  # a dataset is millions of small tuples and no cycles; sweeping them wastes a tenth
         _run(arguments)
         sys.stdout.flush()
     except _Exit as ending:

@@ -14,7 +14,11 @@ TAGS, DISTINCT = 30, 5000
 
 def tag_lists(count: int) -> list[list[str]]:
     chance = random.Random(0)
-    words = [token[:-4] for token in clip_vocabulary()[0] if token.endswith("</w>") and token[:-4].isalpha()][500:9000]
+    words = [
+        token[:-4]
+        for token in clip_vocabulary()[0]
+        if token.endswith("</w>") and token.isascii() and token[:-4].isalpha()
+    ][500:9000]
     endings = ["", "", "", "", "", "", "", " (series)", "!"]
     tags = [
         chance.choice(" _").join(chance.sample(words, chance.choice((1, 2, 2)))) + chance.choice(endings)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast, get_args
 
 from .errors import TagloomError, suggestion
 from .files import DEFAULT_ENCODING, read_text
-from .yaml_text import Node, YamlFile
+from .yaml_text import Node, YamlFile, tidy
 
 CHUNK_TOKENS = 75
 DEFAULT_STEPS = 1000
@@ -226,7 +226,7 @@ SETTINGS = schema(*CAPTION_GROUPS, TrainSettings)
 
 
 def read_config(path: Path, known: Mapping[str, Setting]) -> dict[str, Any]:
-    file = YamlFile(str(path), read_text(path))
+    file = YamlFile(str(path), tidy(read_text(path)))
     values = {}
     for key, node in file.mapping().items():
         name = key.lower().replace("-", "_")

@@ -28,6 +28,12 @@ def as_node(value: Any, line: int | None = None, depth: int = 0) -> Node:
     return Node("" if value is None else str(value), line)
 
 
+def tidy(text: str) -> str:
+    """YAML as it was meant, after a copy from a web page or a chat, or an editor that indents with tabs."""
+    text = re.sub(r"(?m)^```\w*$", "", text) if "```" in text else text
+    return text.replace("\xa0", " ").expandtabs(2)
+
+
 class YamlFile:
     def __init__(self, path: str, text: str) -> None:
         self.path, self.text = path, text

@@ -67,6 +67,19 @@ def test_yaml_as_editors_save_it(read, encoding, newline):
     assert result.records[0]["caption"] == "café, first, last"
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "```yaml\nmain_prompt: m\ntags:\n- tag: night\n```",
+        "main_prompt:\xa0m\ntags:\n\xa0\xa0-\xa0tag:\xa0night",
+        "Main_Prompt: m\u200b\ntags:\n\t- tag: ｎｉｇｈｔ\n\t\tweight: 2\nmax_caption_length: null",
+    ],
+)
+def test_yaml_as_people_paste_and_type_it(read, text):
+    result = read({"a.yaml": text})
+    assert (result.records[0]["caption"], result.err) == ("m, night", "")
+
+
 def test_another_encoding_and_separator(read):
     result = read(
         {"a.txt": {"text": "女孩, 长发;微笑", "encoding": "gbk"}},

@@ -1,7 +1,9 @@
 """A caption as it was written, before any shuffle or cut."""
 
 import re
+import string
 import sys
+import unicodedata
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,6 +11,10 @@ from ..errors import TagloomError
 
 JOINER = ", "
 MAX_TAGS = 2000
+# Invisible marks go, and the full-width letters and digits of East Asian keyboards become the ones CLIP knows.
+_PLAIN = {ord(c) + 0xFEE0: c for c in string.ascii_letters + string.digits} | dict.fromkeys(
+    map(ord, "\ufeff\u200b"), ""
+)
 
 
 class Caption(NamedTuple):
@@ -52,10 +58,11 @@ def even(count: int) -> tuple[float, ...]:
     return (1.0,) * count
 
 
+@lru_cache(maxsize=1 << 16)  # a large dataset repeats a few thousand tags millions of times, and so shares them
 def clean(piece: str) -> str:
     """A piece as the model gets it: single spaces, and brackets unescaped as the hosts unescape them."""
-    # Interned, because a large dataset repeats a few thousand tags millions of times.
-    return sys.intern(" ".join(piece.replace("\\(", "(").replace("\\)", ")").replace("\ufeff", "").split()))
+    piece = unicodedata.normalize("NFC", piece.translate(_PLAIN)) if not piece.isascii() else piece
+    return " ".join(piece.replace("\\(", "(").replace("\\)", ")").split())
 
 
 def split_tags(text: str, separator: str | None = None) -> list[str]:

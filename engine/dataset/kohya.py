@@ -44,7 +44,7 @@ _OUR_SETTINGS = {"resolution": "resolution", "batch_size": "batch_size", "enable
 
 def read_toml(reader: Reader, path: str) -> None:
     try:
-        content = tomllib.loads(reader.text(path))
+        content = tomllib.loads(reader.text(path).replace("\xa0", " "))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         remedy = r"Put Windows paths in single quotes, like 'C:\pictures'."
         raise TagloomError(f"not valid TOML ({error})", remedy, path) from None
@@ -103,7 +103,7 @@ def _read_subset(reader: Reader, path: str, values: dict[str, Any]) -> None:
         with reader.collecting(image):
             folder, name = os.path.split(image)
             layers = layers or reader.sidecars(reader.disk.listing(folder), name, TEXT if suffix == "." else (suffix,))
-            example = reader.example(image, layers, [Layer(None, options)], words)
+            example = reader.listed(image, layers, [Layer(None, options)], words)
             caption = _affixed(example.caption, values.get("caption_prefix", ""), values.get("caption_suffix", ""))
             reader.examples.append(example._replace(caption=caption))
 

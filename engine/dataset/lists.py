@@ -37,7 +37,7 @@ def read_list(reader: Reader, path: str) -> None:
             folder, image = os.path.split(row.image)
             captioned = any(layer.caption for layer in row.layers)
             layers = row.layers if captioned else [*row.layers, *reader.sidecars(reader.disk.listing(folder), image)]
-            reader.examples.append(reader.example(row.image, layers, []))
+            reader.examples.append(reader.listed(row.image, layers, []))
 
 
 def read_rows(reader: Reader, path: str, missing: list[Problem], images: str | None = None) -> list[Row]:
@@ -131,7 +131,7 @@ def _json(path: str, text: str, by_line: bool) -> Iterator[Record]:
             cause = f"not valid JSON ({getattr(error, 'msg', 'nested too deeply')})"
             raise TagloomError(cause, remedy, path, line or getattr(error, "lineno", None)) from None
 
-    if by_line:
+    if by_line and not text.lstrip().startswith("["):
         yield from ((line, parse(row, line)) for line, row in enumerate(text.split("\n"), 1) if row.strip())
     elif isinstance(content := parse(text, None), dict):  # kohya's: entries by image
         yield from (

@@ -91,6 +91,14 @@ class Reader:
             layers.append(Layer(parse_caption(_COUNTER.sub("", stem), self.separator), {"captioned_by_name": True}))
         return merge(self._name(path), path, layers)
 
+    def listed(self, path: str, layers: list[Layer], shared: list[Layer], words: Caption | None = None) -> Example:
+        """An example that a dataset file names. There, a missing caption is more likely a slip than a choice."""
+        example = self.example(path, layers, shared, words)
+        if example.captioned_by_name:
+            cause = "has no caption, so its file name is used"
+            self.warnings.append(Problem(cause, "Give it one, unless that is meant.", path, kind="empty"))
+        return example
+
     def _name(self, path: str) -> str:
         if path.startswith(self._root):
             path = path[len(self._root) :]

@@ -5,18 +5,18 @@ import re
 from ..captions.caption import Caption, check_tag_count, clean, split_tags
 from ..errors import Problem, blaming, suggestion
 from ..settings import Setting
-from ..yaml_text import Node, YamlFile
+from ..yaml_text import Node, YamlFile, tidy
 from .layers import OPTIONS, Layer
 
 _WEIGHT = Setting("weight", float, 1.0, "How early a tag tends to come.")
 _KEYS = ("main_prompt", "tags", *OPTIONS)
 # The widely copied example of the format has lost the indentation of its `weight:` lines.
-_LOOSE_WEIGHT = re.compile(r"^( *- +)(tag:.*\n(?:[ \t]*\n)*)[ \t]*(?=weight:)", re.MULTILINE)
+_LOOSE_WEIGHT = re.compile(r"^( *- +)(tag:.*\n(?: *\n)*) *(?=weight:)", re.MULTILINE)
 
 
 def read_yaml_layer(path: str, text: str, separator: str | None) -> tuple[Layer, list[Problem]]:
     """With its warnings."""
-    file = YamlFile(path, _LOOSE_WEIGHT.sub(lambda found: found[1] + found[2] + " " * len(found[1]), text))
+    file = YamlFile(path, _LOOSE_WEIGHT.sub(lambda found: found[1] + found[2] + " " * len(found[1]), tidy(text)))
     return read_layer(file, file.mapping(), separator)
 
 
