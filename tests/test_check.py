@@ -164,3 +164,18 @@ def test_the_csv_keeps_tags_as_text_and_replaces_no_file(tagloom, tmp_path):
     with (tmp_path / "tags.csv").open(encoding="utf-8-sig", newline="") as file:
         assert {row["tag"] for row in csv.DictReader(file)} == {"'=_=", "'+_+", "'@_@", "'-_-", "'16:9", "1girl", "猫"}
     assert "nothing is overwritten" in tagloom(*arguments).err
+
+
+@pytest.mark.parametrize("files", [{"a.png": b"?"}, {"a.png": IMAGE, "a.yaml": "[:"}])
+def test_a_dataset_with_nothing_usable_still_gets_its_report(tagloom, tmp_path, files):
+    result = tagloom("check", write(tmp_path, files), "--json")
+    assert (result.code, result.records[0]["images"], len(result.records[0]["errors"])) == (1, 0, 1)
+
+
+def test_training_shows_the_check_first(tagloom, tmp_path, models):
+    write(tmp_path, {"data/3_cat/a.png": IMAGE, "data/lost.txt": "x"})
+    result = tagloom(
+        "train", "--data", tmp_path / "data", "--model", models["sd15"], "--out", tmp_path / "run", "--epochs", 1
+    )
+    assert result.err.index("lost.txt") < result.err.index("3_cat/: 1 images x 3") < result.err.index("sd15,")
+    assert "Finished at step 3" in result.out

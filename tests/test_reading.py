@@ -72,6 +72,7 @@ def test_yaml_as_editors_save_it(read, encoding, newline):
     [
         "```yaml\nmain_prompt: m\ntags:\n- tag: night\n```",
         "main_prompt:\xa0m\ntags:\n\xa0\xa0-\xa0tag:\xa0night",
+        'main_prompt: "\\e[32mm\\e[0m"\ntags: night',
         "Main_Prompt: m\u200b\ntags:\n\t- tag: ｎｉｇｈｔ\n\t\tweight: 2\nmax_caption_length: null",
     ],
 )

@@ -61,6 +61,9 @@ def test_the_preview_equals_the_command_lines(page, tagloom, data):
     fill(page, epoch=3, max_tokens=8)
     assert_shows("--shuffle_tags", "--epoch", 3, "--max_tokens", 8)
     expect(page.locator(".tagloom-row .tagloom-cut").first).to_be_visible()
+    page.get_by_text("Trigger and tag rules").click()
+    fill(page, trigger="ohwx")
+    assert_shows("--shuffle_tags", "--epoch", 3, "--max_tokens", 8, "--trigger", "ohwx")
 
 
 def test_captions_stay_text_and_errors_are_plain_words(page, tmp_path):

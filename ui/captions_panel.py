@@ -75,22 +75,18 @@ class CaptionsPanel:
         inputs = form.inputs()
         count.click(self._count, inputs, counted)
         for trigger in (load.click, folder.submit):
-            trigger(self._reload, inputs, view)
+            trigger(self._reload, inputs, [view, counted])
         typed = ("data", "caption_encoding", "caption_separator")  # not at every letter
         live = [form.widgets[name] for name in ("epoch", "page", *schema(*CAPTION_GROUPS)) if name not in typed]
-        on_change(live, self._draw, inputs, view)
+        on_change(live, self._draw, inputs, [view, counted])
 
-    def _reload(self, sent: Mapping[Any, Any]) -> str:
+    def _reload(self, sent: Mapping[Any, Any]) -> tuple[str, str]:
         self._read.cache_clear()
         return self._draw(sent)
 
-    def _draw(self, sent: Mapping[Any, Any]) -> str:
-        return self._show(
-            sent,
-            lambda captions, values: _page(
-                captions, _EPOCH.parse(values.get("epoch", 0)), _PAGE.parse(values.get("page", 1))
-            ),
-        )
+    def _draw(self, sent: Mapping[Any, Any]) -> tuple[str, str]:
+        """The preview, and no count of tags: that was made with the earlier settings."""
+        return self._show(sent, _page), ""
 
     def _count(self, sent: Mapping[Any, Any]) -> str:
         return self._show(sent, lambda captions, _: _exposure(captions))
@@ -109,7 +105,8 @@ def _exposure(captions: CaptionSet) -> str:
     return message("\n".join(describe_exposure(measure_exposure(captions, 0, 10), most=15)), "table")
 
 
-def _page(captions: CaptionSet, epoch: int, page: int) -> str:
+def _page(captions: CaptionSet, values: dict[str, Any]) -> str:
+    epoch, page = _EPOCH.parse(values.get("epoch", 0)), _PAGE.parse(values.get("page", 1))
     examples = captions.dataset.examples
     pages = max(1, -(-len(examples) // _PAGE_SIZE))
     page = min(page, pages)

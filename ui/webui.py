@@ -50,7 +50,7 @@ class Webui(Host):
                 yield
             finally:
                 # Forge brings its model back by itself; A1111 does not.
-                if model is not None and not hasattr(model, "forge_objects"):
+                if model is not None:
                     sd_models.send_model_to_device(model)
 
     @staticmethod

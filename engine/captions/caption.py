@@ -61,6 +61,10 @@ def even(count: int) -> tuple[float, ...]:
 @lru_cache(maxsize=1 << 16)  # a large dataset repeats a few thousand tags millions of times, and so shares them
 def clean(piece: str) -> str:
     """A piece as the model gets it: single spaces, and brackets unescaped as the hosts unescape them."""
+    if not piece.isprintable():
+        if re.search("[\0\ud800-\udfff]", piece):
+            raise TagloomError("garbled text in a caption", "Type it again. If it is a file's name, rename the file.")
+        piece = re.sub(r"\x1b\[[\d;]*m|[\x01-\x08\x0e-\x1b\x7f-\x9f]", "", piece)  # a tagger's terminal colours
     piece = unicodedata.normalize("NFC", piece.translate(_PLAIN)) if not piece.isascii() else piece
     return " ".join(piece.replace("\\(", "(").replace("\\)", ")").split())
 

@@ -81,8 +81,9 @@ class Check:
             f"{facts['steps_per_epoch']} steps per epoch. Errors: {len(errors)}. Warnings: {len(self.warnings)}."
         )
         folders = sorted(facts["folders"], key=lambda folder: folder["repeats"] == 1)
-        lines = [f"  {f['folder']}: {f['images']} images x {f['repeats']:g} repeats" for f in folders]
-        yield from _first(lines, most and 10 * most)
+        lines = [f"  Folder {f['folder']}/: {f['images']} images x {f['repeats']:g}" for f in folders]
+        if len(folders) > 1 or any(folder["repeats"] != 1 for folder in folders):
+            yield from _first(lines, most and 10 * most)
         yield "  Buckets: " + ", ".join(f"{b['width']}x{b['height']} ({b['images']})" for b in facts["buckets"])
         yield "  Cropping takes {mean:.1%} of an image on average, and {max:.1%} at most.".format(**facts["crop_loss"])
 

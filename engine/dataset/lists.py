@@ -105,8 +105,8 @@ def _lines(text: Any) -> str:
 
 
 def _text_layer(reader: Reader, path: str, line: int | None, text: str) -> Layer:
-    if len(text) > MAX_TEXT_BYTES or "\0" in text or not _is_unicode(text):
-        raise TagloomError("this caption is garbled, or larger than 1 MB", "Write it again.")
+    if len(text) > MAX_TEXT_BYTES:
+        raise TagloomError("this caption is larger than 1 MB", "Shorten it.")
     if _SPREADSHEET_ERROR.fullmatch(text):
         raise TagloomError(f"a spreadsheet has replaced this caption with {text}", "Write it again, in a text cell.")
     if text.lower().endswith(TEXT + YAML) and path.lower().endswith(".json"):  # EveryDream2 names a caption file
@@ -115,11 +115,6 @@ def _text_layer(reader: Reader, path: str, line: int | None, text: str) -> Layer
         is_yaml = file.lower().endswith(YAML)
         return own(reader.yaml_layer(file)) if is_yaml else reader.text_layer(file, reader.text(file))
     return reader.text_layer(path, text.replace("\r", "\n"), line)
-
-
-def _is_unicode(text: str) -> bool:
-    """JSON can spell half of a surrogate pair."""
-    return text.isascii() or not re.search("[\ud800-\udfff]", text)
 
 
 def _json(path: str, text: str, by_line: bool) -> Iterator[Record]:

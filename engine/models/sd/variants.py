@@ -27,24 +27,24 @@ class Variant:
     clip_skip: int  # the least
     kohya_name: str
     spec_name: str
-    activation_bytes: int  # kept for the backward pass, per pixel, in 16 bits
+    activation_bytes: int  # kept for the backward pass, per pixel: counted on a 16-bit LoRA step
 
 
 VARIANTS = {
     "sd15": Variant(
         (Encoder("text_encoder", "cond_stage_model.transformer.", "lora_te"),),
-        512, 0.18215, 1, "sd_v1", "stable-diffusion-v1", 7000,
+        512, 0.18215, 1, "sd_v1", "stable-diffusion-v1", 3600,
     ),
     "sd2": Variant(
         (Encoder("text_encoder", "cond_stage_model.model.", "lora_te", open_clip=True),),
-        768, 0.18215, 2, "sd_v2", "stable-diffusion-v2-512", 7000,
+        768, 0.18215, 2, "sd_v2", "stable-diffusion-v2-512", 3600,
     ),
     "sdxl": Variant(
         (
             Encoder("text_encoder", "conditioner.embedders.0.transformer.", "lora_te1"),
             Encoder("text_encoder_2", "conditioner.embedders.1.model.", "lora_te2", open_clip=True, pooled=True),
         ),
-        1024, 0.13025, 2, "sdxl_base_v1-0", "stable-diffusion-xl-v1-base", 7000,
+        1024, 0.13025, 2, "sdxl_base_v1-0", "stable-diffusion-xl-v1-base", 6500,
     ),
 }  # fmt: skip
 
