@@ -52,4 +52,10 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[str, str, float, 
                 seconds[work].append(time.perf_counter() - start)
         mine, theirs = (statistics.median(times) / len(lists) * 1e6 for times in seconds.values())
         yield f"{case} shuffle, cut and tokenize", "µs/caption", mine, theirs
-        yield f"{case}, first epoch with the table", "µs/caption", seconds[ours][0] / len(lists) * 1e6, theirs
+        if not weighted:  # by the second case the tags are tokenized already
+            yield (
+                "first epoch, which builds the table of tags",
+                "µs/caption",
+                seconds[ours][0] / len(lists) * 1e6,
+                theirs,
+            )
