@@ -85,8 +85,9 @@ def train(values: Values) -> None:
     caption_set = CaptionSet.from_settings(values)
     with _counter("Checking images") as counter:
         job = plan_job(caption_set, settings, counter=counter)
+    run = create_run(folder, job)
     _print(job.check.describe(most=3), sys.stderr)
-    _follow(create_run(folder, job))
+    _follow(run)
 
 
 def resume(values: Values) -> None:
