@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from kit import ROOT, free_port, listening, wait_for
+from kit import ROOT, free_port, listening, same_tensors, trained_weights, wait_for
 from PIL import Image
 
 from tagloom.engine.models.family import open_model
@@ -162,3 +162,18 @@ def test_a_dead_worker_fails_the_node(comfy, data):
     kind, details = comfy.wait(job)["status"]["messages"][-1]
     assert kind == "execution_error"
     assert "The worker died" in details["exception_message"]
+
+
+def test_two_links_equal_one_and_an_unchanged_graph_does_not_train_again(comfy, data):
+    graph, runs = chain(data, "first", steps=2), comfy.base / "output" / "tagloom"
+    first = graph["train"][1]
+    graph["whole"] = ("TagloomTrainStep", first | {"name": "whole", "steps": 4})
+    graph["second"] = ("TagloomTrainStep", first | {"name": "second", "state": ["train", 0]})
+    del graph["second"][1]["settings"]
+    comfy.run(graph)
+    assert same_tensors(trained_weights(Run(runs / "second")), trained_weights(Run(runs / "whole")))
+    before = {path: path.stat().st_mtime_ns for path in comfy.base.glob("[om]*/**/*.safetensors")}
+    comfy.call("/free", {"free_memory": True})  # forgets the host's cached outputs, as a restart does
+    comfy.run(chain(data, "between", steps=1) | {"train": ("PreviewAny", {"source": ["cut", 1]})})
+    comfy.run(graph)
+    assert before == {path: path.stat().st_mtime_ns for path in comfy.base.glob("[om]*/**/*.safetensors")}
