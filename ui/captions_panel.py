@@ -12,13 +12,12 @@ import gradio as gr
 
 from ..engine.captions.draft import Fate, Role
 from ..engine.captions.draw import read_pieces
-from ..engine.captions.recipe import Recipe
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.dataset import Dataset
 from ..engine.dataset.exposure import describe_exposure, measure_exposure
 from ..engine.dataset.images import load_pixels
 from ..engine.errors import TagloomError
-from ..engine.settings import CAPTION_GROUPS, DatasetSettings, RuleSettings, Setting, schema
+from ..engine.settings import CAPTION_GROUPS, RuleSettings, Setting, schema
 from .host import Host
 from .widgets import Form, message, on_change
 
@@ -96,7 +95,7 @@ class CaptionsPanel:
         if not values.get("data"):
             return _START
         try:
-            return render(CaptionSet(self._read(DatasetSettings.pick(values)), Recipe.from_settings(values)), values)
+            return render(CaptionSet.from_settings(values, self._read), values)
         except TagloomError as error:
             return message(str(error), "error")
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..engine.captions.recipe import Recipe
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.errors import TagloomError
 from ..engine.files import safe_name
@@ -15,7 +14,7 @@ from ..engine.runs.events import Progress
 from ..engine.runs.run import Run
 from ..engine.runs.setup import create_named_run, plan_job
 from ..engine.runs.worker import Worker
-from ..engine.settings import DatasetSettings, TrainSettings
+from ..engine.settings import TrainSettings
 from .host import Host
 
 
@@ -65,7 +64,7 @@ class Training:
 
     def _create(self, host: Host, values: Mapping[str, Any]) -> Run:
         name, settings = safe_name(values.get("name", "")), TrainSettings.pick(values)
-        captions = CaptionSet(host.read_dataset(DatasetSettings.pick(values)), Recipe.from_settings(values))
+        captions = CaptionSet.from_settings(values, host.read_dataset)
         settings = replace(settings, model=settings.model and host.checkpoint_path(settings.model))
         job = plan_job(captions, settings, counter=self._count)
         self.report = "\n".join(job.check.describe(most=3))

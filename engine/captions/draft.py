@@ -1,6 +1,6 @@
 """Many draws at once, as arrays that the recipe's steps reorder and cut."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from operator import attrgetter
@@ -63,6 +63,10 @@ class Draft:
         return self.fates <= Fate.CLIPPED
 
     @property
+    def cut(self) -> Mask:
+        return (self.fates == Fate.CUT) | (self.fates == Fate.CLIPPED)
+
+    @property
     def real(self) -> Mask:
         return self.fates != Fate.ABSENT
 
@@ -87,13 +91,17 @@ class Draft:
             self.sort(~present)
 
 
+def row_widths(captions: Iterable[Caption]) -> Ints:
+    """Every caption has a cell for its main prompt and one for its tail. Empty ones are absent."""
+    return np.array([len(caption.tags) + 2 for caption in captions], np.int64)
+
+
 class CaptionTable:
     """Captions end to end in flat arrays, from which a draft is gathered without a Python loop."""
 
     def __init__(self, captions: Sequence[Caption]) -> None:
         self._lexicon = Lexicon()
-        # Every caption has a cell for its main prompt and one for its tail. Empty ones are absent.
-        self._widths = np.array([len(c.tags) + 2 for c in captions], np.int64)
+        self._widths = row_widths(captions)
         self._starts = np.cumsum(self._widths) - self._widths
         self._roles = np.full(self._widths.sum(), Role.TAG, np.int8)
         self._roles[self._starts] = Role.MAIN

@@ -38,7 +38,7 @@ def read_draws(draft: Draft, limit: Limit, origins: Iterable[tuple[str, int, int
         flat, ends = draft.lexicon.texts[draft.pieces[cells]].tolist(), np.cumsum(cells.sum(axis=1)).tolist()
         return [flat[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
-    cut = ((draft.fates == Fate.CUT) | (draft.fates == Fate.CLIPPED)) & (draft.roles != Role.MAIN)
+    cut = draft.cut & (draft.roles != Role.MAIN)
     columns = (texts(draft.present), limit.counts(draft).tolist(), texts(cut), texts(draft.fates == Fate.DROPPED_OUT))
     rows = zip(origins, *columns, draft.shortened.tolist(), strict=True)
     for (image, epoch, repeat), pieces, count, dropped, dropped_out, shortened in rows:

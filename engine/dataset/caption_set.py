@@ -1,13 +1,13 @@
 """A dataset with a recipe. Previews and training both draw from it, so they cannot differ."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..captions.draft import CaptionTable, Draft, Occasions
+from ..captions.draft import CaptionTable, Draft, Occasions, row_widths
 from ..captions.draw import Draw, read_draws
 from ..captions.lexicon import Ints
 from ..captions.recipe import Recipe, Step
@@ -36,9 +36,11 @@ class CaptionSet:
     recipe: Recipe
 
     @classmethod
-    def from_settings(cls, values: Mapping[str, Any]) -> "CaptionSet":
+    def from_settings(
+        cls, values: Mapping[str, Any], read: Callable[[DatasetSettings], Dataset] = read_dataset
+    ) -> "CaptionSet":
         recipe = Recipe.from_settings(values)
-        return cls(read_dataset(DatasetSettings.pick(values)), recipe)
+        return cls(read(DatasetSettings.pick(values)), recipe)
 
     def then(self, step: Step) -> "CaptionSet":
         return replace(self, recipe=self.recipe.then(step))
@@ -56,7 +58,7 @@ class CaptionSet:
 
     @cached_property
     def _widths(self) -> Ints:
-        return np.array([len(example.caption.tags) + 2 for example in self.dataset.examples], np.int64)
+        return row_widths(example.caption for example in self.dataset.examples)
 
     @cached_property
     def _namesakes(self) -> Ints:

@@ -77,7 +77,7 @@ class _Tally:
         numbers = np.array([known.setdefault(text, len(known)) for text in draft.lexicon.texts[pieces]], np.int64)
         if len(known) > self.sums.shape[1]:
             self.sums = np.pad(self.sums, [(0, 0), (0, len(known))])
-        seen, cut = draft.fates == Fate.SEEN, (draft.fates == Fate.CUT) | (draft.fates == Fate.CLIPPED)
+        seen, cut = draft.fates == Fate.SEEN, draft.cut
         terms = (
             seen,
             seen * np.cumsum(seen & counted, axis=1),

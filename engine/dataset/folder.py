@@ -23,7 +23,8 @@ class _Inheritance:
 
     above: tuple[str, ...] = ()  # real paths, to end a loop of links
     layers: tuple[Layer, ...] = ()
-    words: Caption | None = None  # from a kohya folder's name
+    repeats: dict[str, float] = field(default_factory=dict)  # from a kohya folder's name; any file wins over it
+    words: Caption | None = None  # likewise
     rows: dict[str, list[Row]] = field(default_factory=dict)  # from metadata files, by image
 
 
@@ -34,7 +35,7 @@ def read_folder(reader: Reader, folder: str, inherited: _Inheritance | None = No
         if (real := os.path.realpath(folder)) in inherited.above or {"run.json", "dataset.jsonl"} <= set(files.files):
             return  # a link back to above, or one of our own run folders
         inherited = _inheritance(reader, files, replace(inherited, above=(*inherited.above, real)))
-        shared = [*_local_layers(reader, files), *inherited.layers]
+        shared = [*_local_layers(reader, files), *inherited.layers, Layer(None, inherited.repeats)]
         images = list(filter(is_image, files.files))
         for image in images:
             with reader.collecting(path := os.path.join(folder, image)):
@@ -47,22 +48,17 @@ def read_folder(reader: Reader, folder: str, inherited: _Inheritance | None = No
 
 
 def _inheritance(reader: Reader, files: Listing, inherited: _Inheritance) -> _Inheritance:
-    layers, words = (*map(reader.yaml_layer, files.find("global", YAML)), *inherited.layers), inherited.words
+    layers = (*map(reader.yaml_layer, files.find("global", YAML)), *inherited.layers)
+    repeats, words = inherited.repeats, inherited.words
     if len(inherited.above) <= 2 and (kohya := _KOHYA_FOLDER.fullmatch(spelling(os.path.basename(files.folder)))):
-        # Any file that sets multiply wins over a folder's name, and an inner name over an outer one.
-        written = [layer for layer in layers if not isinstance(layer, _Repeats)]
-        layers, words = (*written, _Repeats(None, {"multiply": float(kohya[1])})), parse_caption(kohya[2])
+        repeats, words = {"multiply": float(kohya[1])}, parse_caption(kohya[2])
     rows = inherited.rows
     for path in files.find("metadata", (".jsonl", ".csv"))[:1]:
         listed: dict[str, list[Row]] = {}
         for row in read_rows(reader, path, missing=reader.remarks):
             listed.setdefault(row.image, []).append(row)
         rows = rows | listed
-    return _Inheritance(inherited.above, layers, words, rows)
-
-
-class _Repeats(Layer):
-    pass
+    return _Inheritance(inherited.above, layers, repeats, words, rows)
 
 
 def _local_layers(reader: Reader, files: Listing) -> list[Layer]:

@@ -12,7 +12,7 @@ from .dataset import Example
 from .folder import note_orphans
 from .images import is_image
 from .layers import Layer
-from .lists import Row, full_path, locate, read_rows
+from .lists import Row, full_path, locate, path_starts, read_rows
 from .reader import TEXT, Reader
 
 if sys.version_info >= (3, 11):
@@ -79,7 +79,7 @@ def _honoured(reader: Reader, path: str, table: Any, *nested: str) -> dict[str, 
 
 
 def _read_subset(reader: Reader, path: str, values: dict[str, Any]) -> None:
-    starts = [os.path.dirname(path), os.getcwd()]
+    starts = path_starts(path)
     reader.separator = values.get("caption_separator", "").strip(",") or reader.settings.caption_separator
     options = {ours: values[theirs] for theirs, ours in _OPTIONS.items() if theirs in values}
     options |= {"flip_p": 0.5} if values.get("flip_aug") else {}

@@ -35,8 +35,8 @@ def merge(name: str, path: str, layers: Sequence[Layer]) -> Example:
         place, lines = next(((n, c.lines) for n, c in enumerate(captions) if c.lines), (0, ()))
         lines = tuple(_merge_captions([*captions[:place], line, *captions[place + 1 :]]) for line in lines)
         caption = _merge_captions(captions)._replace(lines=lines)
-    if own := {key: options.pop(key) for key in list(options) if key in Caption._fields}:
-        caption = caption._replace(**own)
+    if overrides := {key: options.pop(key) for key in list(options) if key in Caption._fields}:
+        caption = caption._replace(**overrides)
     return Example(name, path, caption, **options)
 
 

@@ -44,20 +44,24 @@ def read_rows(reader: Reader, path: str, missing: list[Problem], images: str | N
     """Rows that name no existing image go to `missing`. Paths start at `images`, else beside the list."""
     text, suffix = reader.text(path, MAX_LIST_BYTES), os.path.splitext(path)[1].lower()
     records = _csv(path, text) if suffix in (".csv", ".tsv") else _json(path, text, suffix == ".jsonl")
-    rows = []
+    rows, folders = [], [images] if images else path_starts(path)
     for line, record in records:
         with reader.collecting(path, line):
             fields = {_key(key): value for key, value in record.items()} if isinstance(record, dict) else {}
             name = next((fields[key] for key in _IMAGE_KEYS if fields.get(key)), None)
             if not isinstance(name, str):
                 raise TagloomError(f"the entry {str(record)[:60]} names no image", "Give it a file_name.")
-            folders = [images] if images else [os.path.dirname(path), os.getcwd()]
             if image := locate(reader, name, folders, ("", *COMMON_SUFFIXES)):
                 rows.append(Row(image, _layers(reader, path, line, fields)))
             else:
                 remedy = "Correct the name, or remove the entry."
                 missing.append(Problem(f"the image '{name[:200]}' is not there", remedy, path, line, "orphan"))
     return rows
+
+
+def path_starts(file: str) -> list[str]:
+    """Where a relative path in this file may start: beside it, or in the working folder as in other trainers."""
+    return [os.path.dirname(file), os.getcwd()]
 
 
 def full_path(folder: str, name: str) -> str:
@@ -85,7 +89,7 @@ def _layers(reader: Reader, path: str, line: int | None, fields: dict[str, Any])
     entries |= text if is_yaml else {}
     layers = []
     if isinstance(entries.get("tags"), str) and "main_prompt" not in entries and not is_yaml:  # kohya's plain text
-        text = "\n".join(", ".join(filter(None, (one, entries["tags"]))) for one in (_lines(text) or "").split("\n"))
+        text = "\n".join(", ".join(filter(None, (one, entries["tags"]))) for one in _lines(text).split("\n"))
         del entries["tags"]
     if entries:
         nodes: dict[str, Node] = {key: as_node(value, line) for key, value in entries.items()}
@@ -110,7 +114,7 @@ def _text_layer(reader: Reader, path: str, line: int | None, text: str) -> Layer
     if _SPREADSHEET_ERROR.fullmatch(text):
         raise TagloomError(f"a spreadsheet has replaced this caption with {text}", "Write it again, in a text cell.")
     if text.lower().endswith(TEXT + YAML) and path.lower().endswith(".json"):  # EveryDream2 names a caption file
-        if not (file := locate(reader, text, [os.path.dirname(path), os.getcwd()])):
+        if not (file := locate(reader, text, path_starts(path))):
             raise TagloomError(f"the caption file '{text[:200]}' is not there", "Correct the name.")
         is_yaml = file.lower().endswith(YAML)
         return own(reader.yaml_layer(file)) if is_yaml else reader.text_layer(file, reader.text(file))
