@@ -1,6 +1,7 @@
 """What the tab asks of a webui, with the webui's modules mocked."""
 
 import importlib
+import os
 import sys
 from unittest.mock import MagicMock
 
@@ -36,3 +37,23 @@ def test_delivery_replaces_no_file_and_copies_once(tmp_path):
         "cat.safetensors": "old",
         "cat-2.safetensors": "new",
     }
+
+
+@pytest.mark.parametrize("way", ["caption file", "metadata file", "linked image", "linked caption"])
+def test_a_shared_webui_shows_nothing_that_a_dataset_points_to_outside(tmp_path, monkeypatch, way):
+    monkeypatch.setitem(sys.modules, "modules", MagicMock())
+    webui = importlib.import_module("tagloom.ui.webui")
+    monkeypatch.setenv("TAGLOOM_DATASETS", str(tmp_path / "open"))
+    webui.shared.cmd_opts.webui_is_non_local = True
+    write(tmp_path / "private", {"b.png": IMAGE, "b.txt": "secret", "m.json": '{"a": {"caption": "secret"}}'})
+    files = {"a.png": IMAGE, "l.json": '[{"image": "a.png", "caption": "../private/b.txt"}]'}
+    files["d.toml"] = "[[datasets]]\n[[datasets.subsets]]\nimage_dir = '.'\nmetadata_file = '../private/m.json'"
+    folder = write(tmp_path / "open", files)
+    if way.startswith("linked"):
+        if os.name == "nt":
+            pytest.skip("making a link needs a privilege on Windows")
+        link, target = ("c.png", "b.png") if way == "linked image" else ("a.txt", "b.txt")
+        (folder / link).symlink_to(tmp_path / "private" / target)
+    data = folder / {"caption file": "l.json", "metadata file": "d.toml"}.get(way, "")
+    with pytest.raises(TagloomError, match="TAGLOOM_DATASETS"):
+        webui.Webui().read_dataset(DatasetSettings(data))

@@ -30,8 +30,9 @@ class Webui(Host):
             return super().read_dataset(settings)
         _check_allowed(typed_path(settings.data or ""))
         dataset = super().read_dataset(settings)
-        for folder in {Path(example.path).parent for example in dataset.examples}:  # a list can point anywhere
-            _check_allowed(folder)
+        used = [*dataset.files, *(example.path for example in dataset.examples)]  # lists and links point anywhere
+        for place in {path if os.path.islink(path) else os.path.dirname(path) for path in used}:
+            _check_allowed(Path(place))
         return dataset
 
     def models_folder(self, mode: str) -> Path:

@@ -32,6 +32,7 @@ class Dataset:
     errors: tuple[Problem, ...] = ()  # these images are not among the examples
     warnings: tuple[Problem, ...] = ()
     remarks: tuple[Problem, ...] = ()  # too slight for previews: only the check shows them
+    files: tuple[str, ...] = ()  # every caption, list and option file that was read
     source: str = ""  # the folder or file that it was read from
     skip_bad_files: bool = False
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cached_property
 
 from ..errors import TagloomError
@@ -17,6 +17,10 @@ Look = tuple[str, int]  # a path and its size limit
 def spelling(name: str) -> str:
     """macOS decomposes accents in file names. A name is a key for chance, and must be the same everywhere."""
     return unicodedata.normalize("NFC", name)
+
+
+def files_among(looks: Iterable[Look]) -> tuple[str, ...]:
+    return tuple(path for path, limit in looks if limit != FOLDER)
 
 
 class Listing:
@@ -88,7 +92,7 @@ class Disk:
             raise known
         return known
 
-    def replay(self, looks: Iterator[Look]) -> str:
+    def replay(self, looks: Iterable[Look]) -> str:
         for path, limit in looks:
             try:  # noqa: SIM105 - contextlib.suppress would add a tenth to the time
                 self.listing(path) if limit == FOLDER else self.read(path, limit)

@@ -14,7 +14,7 @@ from ..errors import Problem
 from ..files import cache_folder, publishing, typed_path
 from ..settings import DatasetSettings
 from .dataset import Dataset, Example
-from .disk import Disk
+from .disk import Disk, files_among
 from .reader import Reader
 
 WORTHWHILE = 200  # images
@@ -46,13 +46,11 @@ class Index:
 
     def dataset(self, settings: DatasetSettings) -> Dataset | None:
         stored = self.load("dataset")
-        if (
-            stored.get("reading") != _reading(settings)
-            or Disk().replay(zip(*stored["looks"], strict=True)) != stored["digest"]
-        ):
+        looks = list(zip(*stored.get("looks", ()), strict=True))
+        if stored.get("reading") != _reading(settings) or Disk().replay(looks) != stored["digest"]:
             return None
         errors, warnings, remarks = (tuple(Problem(*problem) for problem in stored[name]) for name in _PROBLEMS)
-        return Dataset(_examples(stored), errors, warnings, remarks)
+        return Dataset(_examples(stored), errors, warnings, remarks, files_among(looks))
 
     def keep(self, dataset: Dataset, reader: Reader) -> None:
         if len(dataset.examples) >= WORTHWHILE:

@@ -12,7 +12,7 @@ from ..errors import Problem, TagloomError, blaming
 from ..files import MAX_TEXT_BYTES, decode
 from ..settings import DatasetSettings
 from .dataset import Dataset, Example
-from .disk import Disk, Listing, spelling
+from .disk import Disk, Listing, files_among, spelling
 from .layers import Layer, merge, own
 from .yaml_captions import read_yaml_layer
 
@@ -36,7 +36,7 @@ class Reader:
         errors, warnings, remarks = (
             tuple(dict.fromkeys(found)) for found in (self.errors, self.warnings, self.remarks)
         )
-        return Dataset(examples, errors, warnings, remarks)
+        return Dataset(examples, errors, warnings, remarks, files_among(self.disk.looks))
 
     @contextmanager
     def collecting(self, path: str, line: int | None = None) -> Iterator[None]:
