@@ -91,3 +91,14 @@ def test_train_reload_stop_and_resume(page, runs, data, models):
     page.reload()
     expect(status).to_contain_text(f"Saved as {run.result}")
     assert run.latest_state().step == 400
+
+
+def test_an_image_that_is_listed_twice_shows_both_of_its_draws(page, tagloom, tmp_path):
+    row = '{"file_name": "a.png", "text": "m, a, b, c, d, e, f"}\n'
+    fill(page, data=write(tmp_path, {"a.png": IMAGE, "metadata.jsonl": row * 2}))
+    page.check("#tagloom-shuffle_tags input")
+    page.click("#tagloom-load")
+    first, second = tagloom("captions", tmp_path, "--shuffle_tags", "--json").records
+    assert first["caption"] != second["caption"]
+    for number, record in enumerate((first, second)):
+        expect(page.locator(".tagloom-row [title]").nth(number)).to_have_attribute("title", record["caption"])

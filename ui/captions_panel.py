@@ -12,7 +12,7 @@ import gradio as gr
 
 from ..engine.captions.draft import Fate, Role
 from ..engine.captions.draw import read_pieces
-from ..engine.dataset.caption_set import CaptionSet
+from ..engine.dataset.caption_set import CaptionSet, Samples
 from ..engine.dataset.dataset import Dataset
 from ..engine.dataset.exposure import describe_exposure, measure_exposure
 from ..engine.dataset.images import load_pixels
@@ -109,8 +109,8 @@ def _page(captions: CaptionSet, values: dict[str, Any]) -> str:
     examples = captions.dataset.examples
     pages = max(1, -(-len(examples) // _PAGE_SIZE))
     page = min(page, pages)
-    shown = examples[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
-    rows = "".join(_row(captions.only([example]), epoch) for example in shown)
+    samples, shown = captions.samples(epoch), range(len(examples))[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
+    rows = "".join(_row(*captions.first_draw(samples, row)) for row in shown)
     legend = "".join(_chip(*entry) for entry in _LEGEND.items())
     title = f"{len(examples)} images. Epoch {epoch}, page {page} of {pages}."
     return f'{_problems(captions.dataset)}<div class="tagloom-title">{title} {legend}</div>{rows}'
@@ -127,9 +127,8 @@ def _chip(kind: str, text: str) -> str:
     return f'<span class="tagloom-chip tagloom-{kind}">{escape(text)}</span>'
 
 
-def _row(captions: CaptionSet, epoch: int) -> str:
-    """The first draw of a set's one image."""
-    (name, path, *_), samples = captions.dataset.examples[0], captions.samples(epoch).take(slice(1))
+def _row(captions: CaptionSet, samples: Samples) -> str:
+    name, path, *_ = captions.dataset.examples[0]
     try:
         picture = f'<img alt="" src="{_thumbnail(path, os.stat(path).st_mtime_ns)}">'
     except (TagloomError, OSError) as error:

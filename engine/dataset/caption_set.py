@@ -49,8 +49,13 @@ class CaptionSet:
         return replace(self, dataset=self.dataset.accepted())
 
     def only(self, examples: Iterable[Example]) -> "CaptionSet":
-        """Some of the images. Their draws are the same as in the whole set, and the rest is not tokenized."""
+        """Some of the images, so that the rest is not tokenized. Repeats count among these examples alone."""
         return replace(self, dataset=replace(self.dataset, examples=tuple(examples)))
+
+    def first_draw(self, samples: Samples, row: int) -> tuple["CaptionSet", Samples]:
+        """A set of that one example, and its first sample if it has one. The repeat is that of the whole set."""
+        repeats = samples.repeats[samples.rows == row][:1]
+        return self.only([self.dataset.examples[row]]), Samples(samples.epoch, np.zeros_like(repeats), repeats)
 
     @cached_property
     def _table(self) -> CaptionTable:
