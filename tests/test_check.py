@@ -87,8 +87,8 @@ def test_each_limit_is_refused_under_a_memory_cap(tmp_path):
         "big.txt": "",
         "s/metadata.csv": "",
     }
-    write(tmp_path, files | dict.fromkeys(["tags.png", "alias.png", "big.png"], IMAGE))
-    for name in ("big.txt", "s/metadata.csv"):
+    write(tmp_path, files | dict.fromkeys(["tags.png", "alias.png", "big.png", "vast.bmp"], IMAGE))
+    for name in ("big.txt", "s/metadata.csv", "vast.bmp"):
         os.truncate(tmp_path / name, 8 << 30)
     result = subprocess.run(
         [*TAGLOOM, "check", tmp_path],
@@ -102,6 +102,7 @@ def test_each_limit_is_refused_under_a_memory_cap(tmp_path):
         "huge.png: larger than 200 mega",
         "tags.txt: more than 2,000",
         "alias.yaml, line 1",
+        "vast.bmp: larger than 1000 MB",
         "big.txt: larger than 1 MB",
         "metadata.csv: larger than 500 MB",
     ):
