@@ -15,29 +15,26 @@ from typing import Any, NoReturn, TextIO
 from tqdm import tqdm
 
 from . import __version__
-from .engine import demo
 from .engine.captions.draw import describe
 from .engine.dataset.caption_set import CaptionSet
 from .engine.dataset.check import Check
 from .engine.dataset.exposure import describe_exposure, measure_exposure, write_csv
-from .engine.dataset.survey import survey
-from .engine.errors import TagloomError, suggestion
+from .engine.demo import dataset as demo
+from .engine.errors import TagloomError, not_installed, suggestion
 from .engine.files import numbered, typed_path
 from .engine.models.finder import find_checkpoint
+from .engine.runs.charts import sample_sheet
+from .engine.runs.history import History
 from .engine.runs.run import Run
-from .engine.runs.setup import check_unused, create_run, plan_job
+from .engine.runs.setup import check_unused, create_run, extend_run, plan_job
 from .engine.runs.worker import Worker
-from .engine.settings import CAPTION_GROUPS, SETTINGS, Setting, TrainSettings, read_config, schema
+from .engine.settings import CAPTION_GROUPS, SETTINGS, Setting, TrainSettings, schema
+from .engine.settings.config import CSV, EPOCH, JSON, OUT, read_config
 
 Values = dict[str, Any]
 
-OUT = Setting("out", str, None, "A new folder for the run. The result is named after it.")
-EPOCH = Setting("epoch", int, 0, "The first epoch to show. Epochs count from 0.", 0, 10**12)
 EPOCHS = Setting("epochs", int, None, "How many epochs to show. Default: 1.", 1, 10**6)
-JSON = Setting("json", bool, False, "Print JSON, one object a line.")
-CSV = Setting("csv", str, None, "Write the whole table to this new file too.")
 CONFIG = Setting("config", str, None, "A YAML file of settings. Flags win over it.")
-_CONFIG_KEYS = SETTINGS | {setting.name: setting for setting in (OUT, EPOCH, JSON, CSV)}
 
 
 class _Exit(Exception):
@@ -55,13 +52,12 @@ def captions(values: Values) -> None:
 def check(values: Values) -> None:
     """Report all that is wrong or doubtful in a dataset, and how it will be trained."""
     settings, caption_set = TrainSettings.pick(values), CaptionSet.from_settings(values)
-    resolution = settings.resolution or (find_checkpoint(settings.model).resolution if settings.model else 512)
+    if settings.model and not settings.resolution:
+        settings = replace(settings, resolution=find_checkpoint(settings.model).resolution)
     with _counter("Checking images") as counter:
-        dataset, pictures = survey(caption_set.dataset, counter)
-    dataset = dataset.accepted() if dataset.skip_bad_files and dataset.examples else dataset
-    report = Check(CaptionSet(dataset, caption_set.recipe), pictures, resolution, settings.batch_size)
+        report = Check.of(caption_set, settings, counter)
     _print([json.dumps(report.to_json(), ensure_ascii=False)] if values.get("json") else report.describe(), sys.stdout)
-    if dataset.errors:
+    if report.captions.dataset.errors:
         raise _Exit(1)
 
 
@@ -86,13 +82,16 @@ def train(values: Values) -> None:
     with _counter("Checking images") as counter:
         job = plan_job(caption_set, settings, counter=counter)
     run = create_run(folder, job)
-    _print(job.check.describe(most=3), sys.stderr)
+    _print([*job.check.describe(most=3), job.describe_length()], sys.stderr)
     _follow(run)
 
 
 def resume(values: Values) -> None:
     """Go on with a run from its last saved state."""
-    _follow(Run(typed_path(values["run"])))
+    run = Run(typed_path(values["run"]))
+    if values.get("steps"):
+        extend_run(run, values["steps"])
+    _follow(run)
 
 
 def ui(values: Values) -> None:
@@ -103,17 +102,28 @@ def ui(values: Values) -> None:
 
 
 def run_demo(values: Values) -> None:
-    """Train a tiny model on a drawn dataset: offline, and in a minute on a CPU."""
+    """Teach a tiny model a new shape: offline, and in a minute on a CPU."""
     folder = typed_path(values.get("out") or next(p for p in numbered(Path(), "tagloom-demo") if not p.exists()))
     data, model, run = folder / "data", folder / "model", folder / "run"
     if taken := [path for path in (data, model, run) if path.exists()]:
         raise TagloomError(f"{taken[0]}: already exists, and nothing is overwritten. Pick another --out.")
+    from .engine.demo.model import write_model
+
     print(f"Writing a dataset and a tiny model to {folder}", file=sys.stderr)
     demo.write_dataset(data)
-    demo.write_model(model, values.get("family", "sd15"))
-    train(demo.SETTINGS | {"data": data, "model": model, "out": run, "log_captions": True})
+    write_model(model, family := values.get("family", "sd15"))
+    learns = family == "sd15"
+    train(demo.SETTINGS | {"data": data, "model": model, "out": run} | ({} if learns else demo.BLANK_SETTINGS))
+    if learns:
+        before, *_, after = History.read(Run(run)).samples().values()
+        sheet = next(path for path in numbered(folder, "before-and-after", ".png") if not path.exists())
+        rows = {f"Before: '{demo.CONCEPT}' in three colours, and 'a circle'": before, "After: the same prompts": after}
+        sample_sheet(rows).save(sheet)
+        print(f"The model knew six shapes and no cross. It was taught that {demo.CONCEPT} is a cross.")
+        print(f"  Before and after:      {sheet}")
+    else:
+        print("This model has random weights, so it draws only noise. Every other part is the real thing.")
     print(
-        f"The model has random weights, so it draws only noise. Every other part is the real thing.\n"
         f"  Images and captions:   {data}\n"
         f"  What each step taught: {Run(run).caption_log}\n"
         f'Next, try:  tagloom captions "{data}" --shuffle_tags --epochs 2    or:  tagloom ui'
@@ -156,6 +166,7 @@ def _follow(run: Run) -> None:
         print(f'{progress.describe()} Go on with: tagloom resume "{run.folder}"')
         raise _Exit(130)
     print(f"{progress.describe()} The result is {run.result}")
+    _print(History(run, progress).describe_best(), sys.stdout)
 
 
 def _show_progress(worker: Worker) -> None:
@@ -177,7 +188,11 @@ COMMANDS: dict[str, tuple[Callable[[Values], None], tuple[str, str | None, str] 
     "check": (
         check,
         _DATA,
-        [JSON, *(SETTINGS[name] for name in ("resolution", "batch_size", "model")), *_CAPTION_FLAGS],
+        [
+            JSON,
+            *(SETTINGS[name] for name in ("resolution", "batch_size", "accumulation", "masked_loss", "model")),
+            *_CAPTION_FLAGS,
+        ],
     ),
     "exposure": (
         exposure,
@@ -185,7 +200,11 @@ COMMANDS: dict[str, tuple[Callable[[Values], None], tuple[str, str | None, str] 
         [EPOCH, replace(EPOCHS, help="How many epochs to count. Default: 10."), JSON, CSV, *_CAPTION_FLAGS],
     ),
     "train": (train, None, [OUT, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
-    "resume": (resume, ("run", None, "The run folder."), []),
+    "resume": (
+        resume,
+        ("run", None, "The run folder."),
+        [replace(SETTINGS["steps"], help="Train to this many steps in all.")],
+    ),
     "ui": (
         ui,
         None,
@@ -260,7 +279,7 @@ def _run(arguments: Sequence[str]) -> None:
     typed = vars(_parser().parse_args(list(_spell_out(arguments, flags))))
     values = {name: flags[name].parse(value) if name in flags else value for name, value in typed.items()}
     if values.get("config"):
-        stored = read_config(typed_path(values["config"]), _CONFIG_KEYS)
+        stored = read_config(typed_path(values["config"]))
         if "steps" in values or "epochs" in values:  # both say how long; the flag replaces the file's answer
             stored = {name: value for name, value in stored.items() if name not in ("steps", "epochs")}
         values = stored | values
@@ -277,6 +296,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from .engine.training.process import work
 
             return work(Path(arguments[1]), int(arguments[2]))
+        if arguments[0] == "convert":
+            from .engine.models.pickles import convert
+
+            convert(Path(arguments[1]), Path(arguments[2]))
+            return 0
         gc.set_threshold(200_000)  # a dataset is millions of small tuples and no cycles; sweeping them wastes a tenth
         _run(arguments)
         sys.stdout.flush()
@@ -286,6 +310,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except ModuleNotFoundError as error:
+        print(f"Error: {not_installed(str(error.name).partition('.')[0])}", file=sys.stderr)
+        return 1
     except (TagloomError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

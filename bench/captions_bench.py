@@ -14,7 +14,7 @@ from tagloom.engine.captions.caption import Caption
 from tagloom.engine.captions.recipe import Recipe
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.dataset.dataset import Dataset, Example
-from tagloom.engine.demo import write_model
+from tagloom.engine.demo.model import write_model
 
 ROUNDS = 5
 

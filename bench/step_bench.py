@@ -22,7 +22,7 @@ from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.models.family import open_model
 from tagloom.engine.models.finder import find_checkpoint
 from tagloom.engine.models.sd.blank import blank_configs, write_blank_model
-from tagloom.engine.runs.run import Job
+from tagloom.engine.runs.job import Job
 from tagloom.engine.runs.setup import create_run, plan_job
 from tagloom.engine.runs.worker import Worker
 from tagloom.engine.settings import TrainSettings

@@ -3,7 +3,9 @@
 import math
 from pathlib import Path
 
-from tagloom.engine.settings import RECIPE_GROUPS, DatasetSettings, Setting, TrainSettings, schema
+from tagloom.engine.settings import DatasetSettings, Setting, schema
+from tagloom.engine.settings.captions import RECIPE_GROUPS
+from tagloom.engine.settings.training import TRAIN_GROUPS
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings
@@ -25,7 +27,7 @@ def page() -> str:
     sections = {
         "Dataset": schema(DatasetSettings),
         "Captions": schema(*RECIPE_GROUPS),
-        "Training": schema(TrainSettings),
+        **{title: schema(group) for title, group in TRAIN_GROUPS.items()},
     }
     head = "| Setting | Default | Values | Meaning |\n|---|---|---|---|\n"
     return INTRODUCTION + "".join(

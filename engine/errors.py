@@ -1,10 +1,13 @@
 """What is wrong with something that the user gave, and the one exception that front ends show as a plain message."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
+
+_PACKAGES = {"bs4": "beautifulsoup4", "yaml": "pyyaml", "PIL": "pillow"}
 
 
 class Problem(NamedTuple):
@@ -36,6 +39,12 @@ def blaming(file: str | Path, line: int | None = None) -> Iterator[None]:
         if error.problem.file:
             raise
         raise TagloomError(error.problem.cause, error.problem.remedy, file, line) from None
+
+
+def not_installed(*modules: str) -> TagloomError:
+    packages = " ".join(_PACKAGES.get(name, name) for name in modules)
+    remedy = f'Run this, then restart: "{sys.executable}" -m pip install {packages}'
+    return TagloomError(f"Tagloom needs {packages} for this", remedy)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

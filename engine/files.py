@@ -6,7 +6,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -60,15 +60,36 @@ def read_text(path: str | Path) -> str:
 def publishing(target: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or a folder, and rename it to `target` once it is whole on disk."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f"{_UNFINISHED}{uuid.uuid4().hex[:12]}")
+    scratch = _scratch(target)
     try:
         yield scratch
         for path in scratch.iterdir() if scratch.is_dir() else [scratch]:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         scratch.replace(target)
+        if os.name != "nt":  # NTFS journals a rename by itself
+            _sync_folders(target.parent, *[target] * target.is_dir())
     finally:
         _remove(scratch)
+
+
+def _sync_folders(*folders: Path) -> None:
+    """So that after a power cut a new state is there if an older one was pruned."""
+    for folder in folders:
+        handle = os.open(folder, os.O_RDONLY)
+        with suppress(OSError):  # some network drives cannot
+            os.fsync(handle)
+        os.close(handle)
+
+
+def discard(path: Path) -> None:
+    """Remove a folder so that no part of it is ever seen under its name."""
+    with suppress(OSError):  # Windows refuses while a virus scanner reads it
+        _remove(path.rename(_scratch(path)))
+
+
+def _scratch(target: Path) -> Path:
+    return target.with_name(f"{_UNFINISHED}{uuid.uuid4().hex[:12]}")
 
 
 def remove_unfinished(folder: Path) -> None:

@@ -1,12 +1,14 @@
 import json
 import os
+import shutil
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 from tagloom import cli
-from tagloom.engine import demo
+from tagloom.engine.demo.dataset import FAMILIES, write_shapes
+from tagloom.engine.models.sd.blank import blank_configs, write_blank_model
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -21,17 +23,26 @@ def cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo") / "data"
-    demo.write_dataset(folder)
+    write_shapes(folder)
     return folder
 
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """A tiny diffusers folder for each family."""
+    """A tiny diffusers folder for each family, with random weights."""
     root = tmp_path_factory.mktemp("models")
-    for family in demo.FAMILIES:
-        demo.write_model(root / family, family)
-    return {family: root / family for family in demo.FAMILIES}
+    for family in FAMILIES:
+        write_blank_model(root / family, family, blank_configs(family, tiny=True))
+    return {family: root / family for family in FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def comfy(tmp_path_factory, cache):
+    from comfy_host import Comfy
+
+    yield (host := Comfy(tmp_path_factory.mktemp("comfy")))
+    host.kill()
+    shutil.rmtree(host.base)
 
 
 @pytest.fixture

@@ -1,32 +1,41 @@
 """Builders that several test files share."""
 
+import json
+import os
+import shutil
 import socket
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
+import pytest
+import torch
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from tagloom.engine.captions.caption import Caption
 from tagloom.engine.captions.recipe import Recipe
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.dataset.dataset import Dataset, Example
 from tagloom.engine.models.family import open_model
+from tagloom.engine.models.finder import find_checkpoint
+from tagloom.engine.models.sd.blank import blank_configs, write_blank_model
 from tagloom.engine.runs.events import EventWriter
 from tagloom.engine.runs.setup import create_run, plan_job
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.batches import batches
-from tagloom.engine.training.hardware import choose_hardware
-from tagloom.engine.training.latents import LatentCache
-from tagloom.engine.training.loop import train
-from tagloom.engine.training.step import Trainer
+from tagloom.engine.training.batches import steps
+from tagloom.engine.training.loop import load, train
 
 ROOT = Path(__file__).resolve().parents[1]
 TAGLOOM = [sys.executable, str(ROOT / "__main__.py")]
 IMAGE = "IMAGE"
+TEMPLATES = sorted((ROOT / "example_workflows").glob("*.json"))
+BROWSER = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
+NEEDS_BROWSER = pytest.mark.skipif(not BROWSER, reason="needs Chromium on PATH, or its path in CHROMIUM")
 
 
 def write(folder, files):
@@ -65,23 +74,36 @@ def make_run(folder, data, model, **settings):
 def train_here(run, stop_after=None):
     """The worker's loop in this process, which saves starting torch again."""
 
-    class Stop(SimpleNamespace):
-        @property
-        def wanted(self):
-            self.steps += 1
-            return self.steps == stop_after
+    class Events(EventWriter):
+        def count(self, phase, done=0, total=0, **details):
+            stop.wanted |= phase == "Training" and done == stop_after
 
-    train(run, EventWriter(run.events), Stop(steps=0, wait_for_saves=lambda: None))
+    stop = SimpleNamespace(wanted=False, wait_for_saves=lambda: None)
+    train(run, Events(run.events), stop)
     return run
 
 
 def ready(job):
-    """A trainer, and all of the job's batches."""
-    model, hardware = open_model(job.checkpoint, job.settings), choose_hardware(job.settings)
-    cache = LatentCache(job, model)
-    list(cache.fill(hardware.device))
-    planned = [prepared.batch for prepared in batches(job, cache, 0, hardware.device)]
-    return Trainer(model, job.settings, hardware, 0), planned
+    """A trainer, and the first batch of each of the job's steps."""
+    trainer, cache, _ = load(job, None, Mock())
+    return trainer, [step.batches[0] for step in steps(job, cache, 0, trainer.hardware, None)]
+
+
+def loss_of(trainer, batch):
+    with trainer.evaluating():
+        return trainer.loss(batch).item()
+
+
+def loaded(path, dtype=torch.float32, **settings):
+    model = open_model(find_checkpoint(str(path)), TrainSettings(**settings))
+    model.load_denoiser(torch.device("cpu"), dtype)
+    model.load_text_encoders(torch.device("cpu"), dtype)
+    return model
+
+
+def tokens(*captions, **settings):
+    drawn = caption_set(captions, **settings)
+    return torch.from_numpy(drawn.recipe.limit.tokens(drawn.draft(drawn.samples(0)))).long()
 
 
 def trained_weights(run):
@@ -111,3 +133,54 @@ def free_port():
 def listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def write_thin_checkpoint(path, family):
+    """The smallest model that the hosts recognise: they fix all but the UNet's depth and its later widths."""
+    configs = blank_configs(family, tiny=False)
+    levels = len(configs["unet"]["block_out_channels"])
+    configs["unet"] |= {"block_out_channels": [320] * levels, "attention_head_dim": 8 if family == "sd15" else 5}
+    configs["scheduler"]["prediction_type"] = "epsilon"
+    write_blank_model(folder := path.with_suffix(""), family, configs, torch.float16)
+    (file,) = (folder / "vae").glob("*.safetensors")
+    vae = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    vae["quant_conv.bias"][4:] = -20  # its latents hardly vary, like a real VAE's
+    save_file(vae, file)
+    loaded(folder, torch.float16).export(path, False, {})
+    shutil.rmtree(folder)
+
+
+def template_graph(path, widgets_of):
+    """A saved workflow as {id: (type, inputs)}. `widgets_of` gives a node type's widgets in order."""
+    saved = json.loads(path.read_bytes())
+    sources = {link[0]: [str(link[1]), link[2]] for link in saved["links"]}
+    return {
+        str(node["id"]): (
+            node["type"],
+            dict(zip(widgets_of(node["type"]), node.get("widgets_values") or [], strict=False))
+            | {slot["name"]: sources[slot["link"]] for slot in node["inputs"] if slot["link"] is not None},
+        )
+        for node in saved["nodes"]
+        if node["type"] != "MarkdownNote"
+    }
+
+
+def widget_names(declared):
+    names = []
+    for name, (kind, *_) in (declared["required"] | declared.get("optional", {})).items():
+        if isinstance(kind, list) or kind in ("INT", "FLOAT", "STRING", "BOOLEAN", "COMBO"):
+            names += [name, "control_after_generate"] if name == "seed" else [name]
+    return names
+
+
+@contextmanager
+def browser_page(address, width=1366, height=900):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=BROWSER)
+        page = browser.new_context(viewport={"width": width, "height": height}).new_page()
+        page.context.route(lambda url: not url.startswith(address), lambda route: route.abort())
+        page.goto(address)
+        yield page
+        browser.close()

@@ -2,7 +2,7 @@ import pytest
 import torch
 from kit import make_job, make_run, ready, train_here, trained_weights
 
-from tagloom.engine.demo import FAMILIES
+from tagloom.engine.demo.dataset import FAMILIES
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 

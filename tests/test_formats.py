@@ -139,9 +139,9 @@ def test_a_kohya_toml(tagloom, tmp_path):
     assert [example.flip_p for example in read_dataset(DatasetSettings(tmp_path / "d.toml")).examples] == [
         0.5,
         0.5,
-        0,
-        0,
-        0,
+        None,
+        None,
+        None,
     ]
 
 

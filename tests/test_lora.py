@@ -2,72 +2,123 @@ import copy
 
 import pytest
 import torch
-from kit import make_job, make_run, train_here
+from kit import loaded, loss_of, make_job, make_run, ready, train_here
 from peft import LoraConfig, inject_adapter_in_model
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.func import functional_call
 
-from tagloom.engine.demo import FAMILIES
-from tagloom.engine.models.family import open_model
-from tagloom.engine.training.lora import attach_lora
+from tagloom.engine.demo.dataset import FAMILIES
+from tagloom.engine.errors import TagloomError
+from tagloom.engine.settings.training import LoraSettings
+from tagloom.engine.training.lora_network import LoraNetwork
+
+LAYERS = [
+    (lambda: nn.Linear(24, 40), (2, 7, 24)),
+    (lambda: nn.Linear(24, 40, bias=False), (5, 24)),
+    (lambda: nn.Conv2d(12, 20, 1), (2, 12, 6, 5)),
+    (lambda: nn.Conv2d(12, 20, 3, stride=2, padding=1), (2, 12, 6, 5)),
+]
 
 
-def twins(network, paths, rank, alpha):
-    """Our layers on `network` and peft's on a copy, with the same non-zero factors."""
-    theirs = inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=paths), copy.deepcopy(network))
+def twin(network, paths, ours, rank, alpha):
+    """peft's layers on `network`, given the same non-zero factors as ours. `paths` are by our names."""
+    theirs = inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(paths.values())), network)
     pairs = []
-    for path, ours in attach_lora({path: (network, path) for path in paths}, rank, alpha, seed=0).items():
-        layer = theirs.get_submodule(path)
-        nn.init.normal_(ours.up, std=0.1)
-        for mine, other in ((ours.down, layer.lora_A["default"].weight), (ours.up, layer.lora_B["default"].weight)):
+    for name, path in paths.items():
+        layer, down, up = (
+            theirs.get_submodule(path),
+            *(ours.parameters[f"{name}.lora_{s}.weight"] for s in ("down", "up")),
+        )
+        nn.init.normal_(up, std=0.1)
+        for mine, other in ((down, layer.lora_A["default"].weight), (up, layer.lora_B["default"].weight)):
             other.data.copy_(mine)
             pairs.append((mine, other))
     return theirs, pairs
 
 
 @pytest.mark.parametrize(("rank", "alpha"), [(4, 4), (8, 1), (1, 3)])
-@pytest.mark.parametrize(
-    ("layer", "shape"),
-    [
-        (lambda: nn.Linear(24, 40), (2, 7, 24)),
-        (lambda: nn.Linear(24, 40, bias=False), (5, 24)),
-        (lambda: nn.Conv2d(12, 20, 1), (2, 12, 6, 5)),
-        (lambda: nn.Conv2d(12, 20, 3, stride=2, padding=1), (2, 12, 6, 5)),
-    ],
-)
+@pytest.mark.parametrize(("layer", "shape"), LAYERS)
 def test_outputs_and_gradients_equal_pefts(layer, shape, rank, alpha):
     torch.manual_seed(0)
-    ours = nn.ModuleDict({"layer": layer()}).requires_grad_(False)
-    theirs, pairs = twins(ours, ["layer"], rank, alpha)
-    x = torch.randn(shape, requires_grad=True)
-    results = []
-    for side, network in enumerate((ours, theirs)):
-        output = network["layer"](x)
-        results.append([output, *torch.autograd.grad(output.sin().sum(), [x, *(pair[side] for pair in pairs)])])
+    plain = copy.deepcopy(ours := nn.ModuleDict({"layer": layer()}).requires_grad_(False))
+    network = LoraNetwork({"name": (ours, "layer")}, LoraSettings(rank, alpha, conv_rank=rank), seed=0)
+    theirs, pairs = twin(plain, {"name": "layer"}, network, rank, alpha)
+    values, results = torch.randn(shape), []
+    for side, layers in enumerate((ours, theirs)):
+        with network.bound():
+            (output := layers["layer"](x := values.clone().requires_grad_())).sin().sum().backward()
+        results.append([output, x.grad, *(pair[side].grad for pair in pairs)])
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("convolutions", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_whole_unet_equals_pefts(data, models, family):
+def test_a_whole_unet_with_fused_projections_equals_pefts(models, family, convolutions):
     torch.manual_seed(0)
-    job = make_job(data, models[family])
-    model = open_model(job.checkpoint, job.settings)
-    model.load(torch.device("cpu"), torch.float32, torch.float32)
-    ours = model.denoiser
-    theirs, pairs = twins(ours, [path for _, path in model.lora_targets(text=False).values()], 4, 2)
-    inputs = (
-        torch.randn(2, 4, 8, 8),
-        torch.tensor([10, 900]),
-        model.encode_text(torch.randint(999, (2, 1, 75))),
-        torch.ones(2, 6),
-    )
-    results = []
-    for side, model.denoiser in enumerate((ours, theirs)):
-        output = model.predict(*inputs)
-        results.append([output, *torch.autograd.grad(output.square().mean(), [pair[side] for pair in pairs])])
+    ours, theirs = loaded(models[family]), loaded(models[family])
+    ours.fuse_projections()
+    targets = ours.lora_targets(False, convolutions)
+    network = LoraNetwork(targets, LoraSettings(4, 2, conv_rank=4), seed=0)
+    paths = {name: path for name, (_, path) in theirs.lora_targets(False, convolutions).items()}
+    assert paths.keys() == targets.keys()
+    assert len(set(targets.values())) < len(paths)
+    _, pairs = twin(theirs.denoiser, paths, network, 4, 2)
+    text = ours.encode_text(torch.randint(999, (2, 1, 75)))
+    inputs, results = (torch.randn(2, 4, 8, 8), torch.tensor([10, 900]), text, torch.ones(2, 6)), []
+    for side, model in enumerate((ours, theirs)):
+        with network.bound():
+            (output := model.predict(*inputs)).square().mean().backward()
+        results.append([output, *(pair[side].grad for pair in pairs)])
     assert all(gradient.any() for gradient in results[0])
-    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("layer", "shape"), LAYERS)
+def test_dora_equals_the_papers_formula(layer, shape):
+    torch.manual_seed(0)
+    ours = nn.ModuleDict({"layer": (base := layer())}).requires_grad_(False)
+    network = LoraNetwork({"name": (ours, "layer")}, LoraSettings(4, 2, conv_rank=4, dora=True), seed=0)
+    x = torch.randn(shape)
+    with network.bound():
+        torch.testing.assert_close(ours["layer"](x), base(x))
+    network.flat.data += 0.1 * torch.randn_like(network.flat)
+    with network.bound():
+        (output := ours["layer"](x)).sin().sum().backward()
+    down, up, magnitude = (weight.detach().clone().requires_grad_() for weight in network.parameters.values())
+    direction = base.weight + 0.5 * torch.einsum("or,ri...->oi...", up.flatten(1), down)
+    lengths = direction.transpose(0, 1).flatten(1).norm(dim=1).detach().view(magnitude.shape)
+    (expected := functional_call(base, {"weight": magnitude * direction / lengths}, x)).sin().sum().backward()
+    torch.testing.assert_close(
+        [output, *(weight.grad for weight in network.parameters.values())],
+        [expected, down.grad, up.grad, magnitude.grad],
+        atol=1e-4,
+        rtol=1e-4,
+    )
+
+
+@pytest.mark.parametrize("kind", [{}, {"conv_rank": 2, "train_text_encoder": True}, {"dora": True}])
+@pytest.mark.parametrize("shape", [{"rank": None}, {"rank": 6, "alpha": 1}])
+def test_a_run_can_start_from_a_lora_of_another_rank_and_alpha(tmp_path, data, models, kind, shape):
+    first = train_here(make_run(tmp_path / "a", data, models["sd15"], alpha=2, learning_rate=0.03, **kind))
+    trained, (batch, *_) = ready(first.job())
+    before = loss_of(trained, batch)
+    for name, weight in load_file(first.latest_state().folder / "weights.safetensors").items():
+        trained.adapter.parameters[name].data.copy_(weight)
+    started, _ = ready(make_job(data, models["sd15"], initial_lora=first.result, **shape))
+    assert abs(loss_of(started, batch) - loss_of(trained, batch)) < 0.01 * abs(before - loss_of(trained, batch))
+
+
+def test_a_lora_that_does_not_fit_is_refused(tmp_path, data, models):
+    lora = train_here(make_run(tmp_path / "a", data, models["sdxl"], steps=1)).result
+    with pytest.raises(TagloomError, match="its rank is 4"):
+        make_job(data, models["sdxl"], initial_lora=lora, rank=2)
+    with pytest.raises(TagloomError, match=r"a\.safetensors: its layer .* does not fit"):
+        ready(make_job(data, models["sd15"], initial_lora=lora))
+    save_file({"lora_unet_x.hada_w1_a": torch.ones(1)}, tmp_path / "loha.safetensors")
+    with pytest.raises(TagloomError, match="not a kind of LoRA"):
+        make_job(data, models["sd15"], initial_lora=tmp_path / "loha.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,11 @@ import shutil
 import pytest
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
-from kit import caption, caption_set, same_tensors
+from kit import caption, loaded, same_tensors, tokens
 from safetensors.torch import load_file, save_file
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
-from tagloom.engine.demo import FAMILIES
+from tagloom.engine.demo.dataset import FAMILIES
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.models.checkpoint import Checkpoint
 from tagloom.engine.models.family import open_model
@@ -19,17 +19,6 @@ from tagloom.engine.models.sd.weights import _placed
 from tagloom.engine.settings import TrainSettings
 
 CPU = torch.device("cpu")
-
-
-def loaded(path, **settings):
-    model = open_model(find_checkpoint(str(path)), TrainSettings(**settings))
-    model.load(CPU, torch.float32, torch.float32)
-    return model
-
-
-def tokens(*captions, **settings):
-    drawn = caption_set(captions, **settings)
-    return torch.from_numpy(drawn.recipe.limit.tokens(drawn.draft(drawn.samples(0)))).long()
 
 
 def predict(model, ids):

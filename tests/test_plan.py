@@ -34,7 +34,7 @@ def test_every_draw_is_trained_exactly_once_in_batches_of_one_bucket(images, bat
         (f"{row}.png", repeat) for _, rows, repeats in batches for row, repeat in zip(rows, repeats, strict=True)
     )
     assert trained == sorted((draw.image, draw.repeat) for draw in captions.preview(epoch))
-    assert len(batches) == plan.steps_in(epoch)
+    assert len(batches) == plan.batches_in(epoch)
     assert all(len({framings[row][:2] for row in rows}) == 1 and len(rows) <= batch_size for _, rows, _ in batches)
     short = Counter(framings[rows[0]][:2] for _, rows, _ in batches if len(rows) < batch_size)
     assert set(short.values()) <= {1}

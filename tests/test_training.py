@@ -4,20 +4,19 @@ import shutil
 import pytest
 import torch
 from diffusers import DDPMScheduler
-from kit import make_job, make_run, ready, same_tensors, train_here, trained_weights, write
+from kit import loss_of, make_job, make_run, ready, same_tensors, train_here, trained_weights, write
 from PIL import Image
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tagloom.engine.demo import FAMILIES
+from tagloom.engine.demo.dataset import FAMILIES
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.models.family import open_model
+from tagloom.engine.models.sd.model import StableDiffusion
 from tagloom.engine.models.sd.variants import SCHEDULE
 from tagloom.engine.runs.events import EventReader
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training import hardware
 from tagloom.engine.training.latents import LatentCache
-from tagloom.engine.training.memory import needs_checkpointing
 from tagloom.engine.training.objectives import make_objective
 from tagloom.engine.training.step import Trainer
 
@@ -30,7 +29,9 @@ CPU = torch.device("cpu")
 def test_objectives_equal_diffusers(prediction, zero_snr):
     schedule = SCHEDULE | {"prediction_type": prediction, "rescale_betas_zero_snr": zero_snr}
     latents, noise = torch.randn(2, 4, 4, 3, 3)
-    noisy, time, target = make_objective(schedule, CPU).pose(latents, noise, torch.tensor([0, 0.2505, 0.9995, 1]))
+    noisy, time, target, _ = make_objective(schedule, TrainSettings(), CPU).pose(
+        latents, noise, torch.tensor([0, 0.2505, 0.9995, 1])
+    )
     assert time.tolist() == [0, 250, 999, 999]
     scheduler = DDPMScheduler(**schedule)
     torch.testing.assert_close(noisy, scheduler.add_noise(latents, noise, time))
@@ -58,9 +59,9 @@ def test_full_steps_equal_a_plain_diffusers_loop(data, models):
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(unet.parameters(), 1) > 1
         optimizer.step(), warmup.step(), optimizer.zero_grad()
-        torch.testing.assert_close(trainer.step(batch, number), loss.detach())
+        torch.testing.assert_close(trainer.step([batch], number), loss.detach())
     # Adam turns rounding noise in a gradient of zero into a whole step, so compare on average.
-    gaps = [(a - b).abs().flatten() for a, b in zip(trainer.parameters, unet.parameters(), strict=True)]
+    gaps = [(a - b).abs().flatten() for a, b in zip(trainer.adapter.leaves, unet.parameters(), strict=True)]
     assert torch.cat(gaps).mean() < 1e-6
 
 
@@ -82,11 +83,11 @@ def test_the_loss_falls(data, models, family, mode):
     trainer, planned = ready(
         make_job(data, models[family], mode=mode, steps=24, batch_size=4, warmup_steps=0, train_text_encoder=True)
     )
-    before = sum(trainer.loss(batch).item() for batch in planned[:4])
+    before = sum(loss_of(trainer, batch) for batch in planned[:4])
     for number, batch in enumerate(planned[4:], 1):
-        trainer.step(batch, number)
-    assert sum(trainer.loss(batch).item() for batch in planned[:4]) < before
-    assert all(len(trainer.optimizer.state[parameter]) for parameter in trainer.parameters)
+        trainer.step([batch], number)
+    assert sum(loss_of(trainer, batch) for batch in planned[:4]) < before
+    assert all(optimizer.state[weight]["exp_avg"].any() for optimizer, weight in trainer.updater.owners.values())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -99,10 +100,11 @@ def test_a_step_reads_nothing_back_from_the_device(data, models, family):
             return operator(*args, **kwargs or {})
 
     trainer, planned = ready(make_job(data, models[family], train_text_encoder=True, max_tokens=150))
-    trainer.step(planned[0], 1)
+    trainer.step(planned[:1], 1)
     with Operators() as seen:
         # Old torch fuses the optimizer on CUDA alone. Unfused, it reads step counters that live on the host.
-        trainer.step(planned[1], 2) if trainer.hardware.fuses_optimizer else trainer.loss(planned[1]).backward()
+        trainer.updater.replayable = trainer.hardware.fuses_optimizer
+        trainer.run_pass(planned[1])
     assert "addmm_" in seen.names
     assert any("scaled_dot_product" in name for name in seen.names)
     assert not seen.names & {"_local_scalar_dense", "nonzero", "is_nonzero", "equal", "randn", "normal_", "lift_fresh"}
@@ -115,11 +117,11 @@ def test_half_precision_keeps_fp32_weights_and_nearly_the_same_loss(data, models
         pytest.skip("this torch has no half-precision training on a CPU")
     exact, planned = ready(make_job(data, models["sdxl"], mode=mode))
     half, _ = ready(make_job(data, models["sdxl"], mode=mode, precision=precision))
-    assert half.scaler.is_enabled() == (precision == "fp16")
-    assert {parameter.dtype for parameter in half.parameters} == {torch.float32}
+    assert half.updater.scaler.is_enabled() == (precision == "fp16")
+    assert {parameter.dtype for parameter in half.adapter.parameters.values()} == {torch.float32}
     assert next(half.model.text_encoders["text_encoder"].parameters()).element_size() == 2
     for number, batch in enumerate(planned, 1):
-        assert half.step(batch, number).item() == pytest.approx(exact.step(batch, number).item(), rel=0.05)
+        assert half.step([batch], number).item() == pytest.approx(exact.step([batch], number).item(), rel=0.05)
 
 
 @pytest.mark.parametrize("mode", ["lora", "full"])
@@ -152,8 +154,9 @@ def test_a_chain_equals_one_run_and_leaves_its_first_link_alone(tmp_path, data, 
 def test_checkpointing_and_a_cold_cache_change_nothing(tmp_path, data, models, monkeypatch):
     monkeypatch.setenv("TAGLOOM_CACHE", str(tmp_path / "cache"))
     cold = train_here(make_run(tmp_path / "cold", data, models["sdxl"]))
+    monkeypatch.setattr(StableDiffusion, "load_autoencoder", None)  # nothing needs the VAE now
     warm = train_here(make_run(tmp_path / "warm", data, models["sdxl"], gradient_checkpointing=True))
-    assert ["Encoding" in run.events.read_text() for run in (cold, warm)] == [True, False]
+    assert "checkpointing is on" in warm.events.read_text()
     assert same_tensors(trained_weights(cold), trained_weights(warm))
 
 
@@ -195,14 +198,6 @@ def test_cuda_is_preferred_and_gets_bf16_only_where_it_is_native(monkeypatch, ca
     assert hardware.choose_hardware(TrainSettings()) == hardware.Hardware(torch.device("cuda"), precision)
 
 
-def test_checkpointing_is_chosen_by_the_free_memory(data, models, monkeypatch):
-    job = make_job(data, models["sdxl"], resolution=1024, precision="bf16")
-    trainer = Trainer(open_model(job.checkpoint, job.settings), job.settings, hardware.choose_hardware(job.settings), 0)
-    for gigabytes, expected in ((4, True), (16, False)):
-        monkeypatch.setattr(hardware.Hardware, "free_bytes", lambda _, free=gigabytes << 30: free)
-        assert needs_checkpointing(job, trainer) == expected
-
-
 def test_flips_loss_scales_and_batch_ids_reach_the_step(tmp_path, models):
     write(tmp_path, {"x/a.png": (64, 64), "x/a.yaml": "flip_p: 0.25\nmultiply: 200\nbatch_id: x"})
     Image.open(tmp_path / "x" / "a.png").transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(tmp_path / "mirror.png")
@@ -211,7 +206,7 @@ def test_flips_loss_scales_and_batch_ids_reach_the_step(tmp_path, models):
     trainer, planned = ready(job)
     one, many = sorted(planned, key=lambda batch: len(batch.latents))
     assert (len(one.latents), len(many.latents)) == (1, 200)
-    assert trainer.loss(one) == trainer.loss(one._replace(loss_scales=torch.ones(1))) / 2
+    assert loss_of(trainer, one) == loss_of(trainer, one._replace(weights=torch.ones_like(one.weights))) / 2
     cache = LatentCache(job, trainer.model)
     mirror, plain, flipped = (torch.from_numpy(cache.read(view)[0]) for view in ((0, False), (1, False), (1, True)))
     assert mirror.equal(flipped)

@@ -17,7 +17,8 @@ from ..engine.dataset.dataset import Dataset
 from ..engine.dataset.exposure import describe_exposure, measure_exposure
 from ..engine.dataset.images import load_pixels
 from ..engine.errors import TagloomError
-from ..engine.settings import CAPTION_GROUPS, RuleSettings, Setting, schema
+from ..engine.settings import CAPTION_GROUPS, Setting, schema
+from ..engine.settings.captions import RuleSettings
 from .host import Host
 from .widgets import Form, message, on_change
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from ..randomness import derive
-from ..settings import CHUNK_TOKENS, LimitSettings
+from ..settings.captions import CHUNK_TOKENS, LimitSettings
 from .caption import JOINER
 from .draft import Draft, Role
 from .lexicon import BARE, JOINED

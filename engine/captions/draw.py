@@ -48,13 +48,6 @@ def read_draws(draft: Draft, limit: Limit, origins: Iterable[tuple[str, int, int
         yield Draw(image, epoch, repeat, caption, count, dropped, dropped_out, shortened)
 
 
-def read_pieces(draft: Draft, row: int) -> list[tuple[str, int, int]]:
-    """The text, role and fate of each piece of one draw."""
-    real = draft.real[row]
-    columns = (draft.lexicon.texts[draft.pieces[row]], draft.roles[row], draft.fates[row])
-    return list(zip(*(column[real].tolist() for column in columns), strict=True))
-
-
 def describe(draws: Iterable[Draw]) -> Iterator[str]:
     """Lines for people to read."""
     epoch = None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..randomness import uniform
-from ..settings import CaptionDropoutSettings, TagDropoutSettings
+from ..settings.captions import CaptionDropoutSettings, TagDropoutSettings
 from .draft import Draft, Fate, Role
 
 if TYPE_CHECKING:

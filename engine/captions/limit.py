@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ..settings import CHUNK_TOKENS, LimitSettings
+from ..settings.captions import CHUNK_TOKENS, LimitSettings
 from .balance import take_turns
 from .caption import JOINER
 from .draft import Draft, Fate, Role

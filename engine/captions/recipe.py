@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 from ..errors import TagloomError
-from ..settings import SeedSettings
+from ..settings.captions import SeedSettings
 from .draft import Draft
 from .dropout import CaptionDropout, TagDropout
 from .limit import Limit

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -10,14 +11,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import TagloomError
-from ..settings import RuleSettings, Setting
-from .caption import JOINER, clean, split_tags
-from .draft import Draft, Fate, Role
+from ..randomness import derive
+from ..settings import Setting
+from ..settings.captions import RuleSettings
+from .caption import JOINER, Caption, clean, split_tags
+from .draft import CaptionTable, Draft, Fate, Occasions, Role
 
 if TYPE_CHECKING:
     from .recipe import Recipe
 
 _WEIGHT = Setting("A weight in tag_weights", float, 1.0, "")
+_WRITTEN = (Role.MAIN, Role.TAG, Role.TAIL)
 
 
 def _matchable(text: str) -> str:
@@ -82,7 +86,26 @@ class TagRules(RuleSettings):
     def _known(self) -> dict[tuple[str, bool], tuple[str, float]]:
         return {}
 
-    def apply(self, draft: Draft, recipe: "Recipe") -> None:
+    def rewritten(self, captions: Sequence[Caption]) -> Iterator[Caption]:
+        """The captions as these rules leave them."""
+        for start in range(0, len(captions), 256):
+            block = captions[start : start + 256]
+            rows = np.arange(len(block))
+            draft = CaptionTable(block).draft(rows, Occasions(derive(rows), derive(rows), rows))
+            self.apply(draft)
+            for caption, pieces, roles, weights, real in zip(
+                block, draft.pieces, draft.roles, draft.weights, draft.real, strict=True
+            ):
+                main, tags, tail = (draft.lexicon.texts[pieces[real & (roles == role)]] for role in _WRITTEN)
+                yield caption._replace(
+                    main="".join(main),
+                    tags=tuple(tags),
+                    weights=tuple(weights[real & (roles == Role.TAG)].tolist()),
+                    tail="".join(tail),
+                    lines=tuple(self.rewritten([caption.with_text(line) for line in caption.lines])),
+                )
+
+    def apply(self, draft: Draft, recipe: "Recipe | None" = None) -> None:
         if self == _NO_RULES:
             return
         real = draft.real

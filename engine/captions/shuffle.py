@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..randomness import uniform
-from ..settings import ShuffleSettings
+from ..settings.captions import ShuffleSettings
 from .draft import Draft, Mask, Role
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from ..randomness import uniform
-from ..settings import VariantSettings
+from ..settings.captions import VariantSettings
 from .caption import JOINER, Caption, clean
 
 _INNERMOST = re.compile(r"\{([^{}|]*\|[^{}]*)\}")

@@ -3,18 +3,24 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..captions.caption import Caption
 from ..captions.draft import CaptionTable, Draft, Occasions, row_widths
 from ..captions.draw import Draw, read_draws
+from ..captions.dropout import CaptionDropout, TagDropout
 from ..captions.lexicon import Ints
 from ..captions.recipe import Recipe, Step
+from ..captions.rules import TagRules
+from ..errors import TagloomError
 from ..randomness import Keys, derive, text_key, uniform
 from ..settings import DatasetSettings
 from .dataset import Dataset, Example
 from .formats import read_dataset
+from .join import joined
 
 _BLOCK_CELLS = 16_384  # a block's arrays stay in the processor's cache
 
@@ -45,17 +51,52 @@ class CaptionSet:
     def then(self, step: Step) -> "CaptionSet":
         return replace(self, recipe=self.recipe.then(step))
 
+    def joined(self, other: "CaptionSet") -> "CaptionSet":
+        """Under this one's seed. Each keeps the tag rules that it starts with; all other steps must be the same."""
+        first, second = (self, other) if self.recipe.steps == other.recipe.steps else (self._ruled(), other._ruled())
+        if first.recipe.steps != second.recipe.steps:
+            raise TagloomError(
+                "The two sets went through different steps", "Join them first; only Tag Rules may differ."
+            )
+        return replace(first, dataset=joined(first.dataset, second.dataset))
+
+    def _ruled(self) -> "CaptionSet":
+        """With its leading tag rules written into the captions."""
+        rules: list[Any] = list(takewhile(lambda step: isinstance(step, TagRules), self.recipe.steps))
+        examples = self.dataset.examples
+        for step in rules:
+            captions = step.rewritten([example.caption for example in examples])
+            examples = tuple(e._replace(caption=caption) for e, caption in zip(examples, captions, strict=True))
+        return replace(self.only(examples), recipe=replace(self.recipe, steps=self.recipe.steps[len(rules) :]))
+
     def accepted(self) -> "CaptionSet":
         return replace(self, dataset=self.dataset.accepted())
+
+    def of_prompts(self, prompts: Iterable[Caption]) -> "CaptionSet":
+        """Those texts as they are, under this set's token limit."""
+        examples = tuple(Example(str(number), "", prompt) for number, prompt in enumerate(prompts))
+        return CaptionSet(Dataset(examples), Recipe(steps=(replace(self.recipe.limit, balanced_order=False),)))
+
+    def without_dropout(self) -> "CaptionSet":
+        steps = tuple(step for step in self.recipe.steps if not isinstance(step, TagDropout | CaptionDropout))
+        whole = (e._replace(caption=e.caption._replace(tag_dropout=0, cond_dropout=0)) for e in self.dataset.examples)
+        return replace(self.only(whole), recipe=replace(self.recipe, steps=steps))
+
+    def once(self) -> Samples:
+        """Every image once, whatever its repeats."""
+        return Samples(0, np.arange(count := len(self.dataset.examples)), np.zeros(count, np.int64))
 
     def only(self, examples: Iterable[Example]) -> "CaptionSet":
         """Some of the images, so that the rest is not tokenized. Repeats count among these examples alone."""
         return replace(self, dataset=replace(self.dataset, examples=tuple(examples)))
 
-    def first_draw(self, samples: Samples, row: int) -> tuple["CaptionSet", Samples]:
-        """A set of that one example, and its first sample if it has one. The repeat is that of the whole set."""
-        repeats = samples.repeats[samples.rows == row][:1]
-        return self.only([self.dataset.examples[row]]), Samples(samples.epoch, np.zeros_like(repeats), repeats)
+    def first_draw(self, row: int, epoch: int) -> tuple["CaptionSet", Samples]:
+        """A set of that one image, and the example's first sample in it if it has one."""
+        examples, first = self.dataset.examples, row
+        while first and examples[first - 1].name == examples[row].name:  # its repeats count on from these
+            first -= 1
+        samples = (alone := self.only(examples[first : row + 1])).samples(epoch)
+        return alone, samples.take(np.flatnonzero(samples.rows == row - first)[:1])
 
     @cached_property
     def _table(self) -> CaptionTable:

@@ -3,12 +3,13 @@
 import posixpath
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from ..errors import Problem
-from . import doubts
+from ..settings import TrainSettings
+from . import doubts, survey
 from .buckets import Framing, frame
 from .caption_set import CaptionSet
 from .images import Picture
@@ -21,6 +22,15 @@ class Check:
     pictures: Sequence[Picture]
     resolution: int
     batch_size: int
+    accumulation: int = 1
+
+    @classmethod
+    def of(cls, captions: CaptionSet, settings: TrainSettings, counter: survey.Counter | None = None) -> "Check":
+        """It opens every image. The resolution defaults to SD 1.5's."""
+        dataset, pictures = survey.survey(captions.dataset, counter, settings.masked_loss)
+        dataset = dataset.accepted() if dataset.skip_bad_files and dataset.examples else dataset
+        sizes = (settings.resolution or 512, settings.batch_size, settings.accumulation)
+        return cls(replace(captions, dataset=dataset), pictures, *sizes)
 
     @cached_property
     def framings(self) -> list[Framing]:
@@ -53,7 +63,7 @@ class Check:
             "images": len(examples),
             "resolution": self.resolution,
             "batch_size": self.batch_size,
-            "steps_per_epoch": self.plan.steps_in(0) if examples else 0,
+            "steps_per_epoch": -(-self.plan.batches_in(0) // self.accumulation) if examples else 0,
             "folders": [
                 {"folder": name, "images": n, "repeats": times} for (name, times), n in sorted(folders.items())
             ],
@@ -67,28 +77,34 @@ class Check:
         problems = {"errors": self.captions.dataset.errors, "warnings": self.warnings}
         return self.facts | {name: [problem._asdict() for problem in found] for name, found in problems.items()}
 
-    def describe(self, most: int | None = None) -> Iterator[str]:
-        """Lines for people to read, with at most `most` folders and warnings of each kind."""
+    def describe(self, most: int | None = None, sized: bool = True) -> Iterator[str]:
+        """Lines for people to read, with at most `most` folders and warnings of each kind.
+
+        Unless `sized`, it leaves out what depends on the resolution, for where that is not known yet.
+        """
         facts, errors = self.facts, self.captions.dataset.errors
-        yield from (f"Error: {error}" for error in errors)
+        yield from _first([f"Error: {error}" for error in errors], most and 10 * most)
         kinds: dict[str, list[Problem]] = {}
         for warning in self.warnings:
-            kinds.setdefault(warning.kind, []).append(warning)
+            if sized or warning.kind != "small_image":
+                kinds.setdefault(warning.kind, []).append(warning)
         for warnings in kinds.values():
             yield from _first([f"Warning: {warning}" for warning in warnings], most)
-        yield (
-            f"{facts['images']} images at {self.resolution} px, in batches of {self.batch_size}: "
-            f"{facts['steps_per_epoch']} steps per epoch. Errors: {len(errors)}. Warnings: {len(self.warnings)}."
-        )
+        sizes = f" at {self.resolution} px, in batches of {self.batch_size}: {facts['steps_per_epoch']} steps per epoch"
+        warned = sum(map(len, kinds.values()))
+        yield f"{facts['images']} images{sizes * sized}. Errors: {len(errors)}. Warnings: {warned}."
         folders = sorted(facts["folders"], key=lambda folder: folder["repeats"] == 1)
         lines = [f"  Folder {f['folder']}/: {f['images']} images x {f['repeats']:g}" for f in folders]
         if len(folders) > 1 or any(folder["repeats"] != 1 for folder in folders):
             yield from _first(lines, most and 10 * most)
-        yield "  Buckets: " + ", ".join(f"{b['width']}x{b['height']} ({b['images']})" for b in facts["buckets"])
-        yield "  Cropping takes {mean:.1%} of an image on average, and {max:.1%} at most.".format(**facts["crop_loss"])
+        if sized:
+            yield "  Buckets: " + ", ".join(f"{b['width']}x{b['height']} ({b['images']})" for b in facts["buckets"])
+            yield "  Cropping takes {mean:.1%} of an image on average, and {max:.1%} at most.".format(
+                **facts["crop_loss"]
+            )
 
 
 def _first(lines: list[str], most: int | None) -> list[str]:
     if most is None or len(lines) <= most + 1:
         return lines
-    return [*lines[:most], f"  And {len(lines) - most} more like that; `tagloom check` lists them all."]
+    return [*lines[:most], f"  And {len(lines) - most} more like that."]

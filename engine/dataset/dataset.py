@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ..captions.caption import Caption
 from ..errors import Problem, TagloomError
+from ..settings import DatasetSettings
 
 
 class Example(NamedTuple):
@@ -12,7 +13,7 @@ class Example(NamedTuple):
     path: str
     caption: Caption
     multiply: float = 1.0
-    flip_p: float = 0.0
+    flip_p: float | None = None  # None takes the run's setting
     loss_scale: float = 1.0
     batch_id: str | None = None
     captioned_by_name: bool = False
@@ -33,7 +34,7 @@ class Dataset:
     warnings: tuple[Problem, ...] = ()
     remarks: tuple[Problem, ...] = ()  # too slight for previews: only the check shows them
     files: tuple[str, ...] = ()  # every caption, list and option file that was read
-    source: str = ""  # the folder or file that it was read from
+    sources: tuple[DatasetSettings, ...] = ()  # how it was read, with absolute paths
     skip_bad_files: bool = False
 
     def accepted(self) -> "Dataset":

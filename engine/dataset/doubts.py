@@ -7,15 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ..captions.recipe import Recipe
 from ..captions.rules import TagRules
 from ..captions.tokenizer import clip_tokenizer
 from ..captions.variants import Variants
 from ..errors import Problem
 from .buckets import Framing
-from .caption_set import CaptionSet, Samples
+from .caption_set import CaptionSet
 from .dataset import Example
 from .images import Picture
 
@@ -57,9 +55,8 @@ def caption_doubts(captions: CaptionSet) -> Iterator[Problem]:
     unset: dict[str, Any] = dict.fromkeys(("shuffle_tags", "tag_dropout", "cond_dropout", "max_caption_length"))
     plain = captions.only(example._replace(caption=example.caption._replace(**unset)) for example in examples)
     plain = replace(plain, recipe=Recipe(recipe.seed, (*steps, replace(recipe.limit, balanced_order=False))))
-    once = Samples(0, np.arange(len(examples)), np.zeros(len(examples), np.int64))
     pieces: list[list[str]] = []
-    for block in plain.blocks(once):
+    for block in plain.blocks(plain.once()):
         draft = plain.draft(block)
         pieces += ([text for text in row if text] for row in draft.lexicon.texts[draft.pieces * draft.real].tolist())
         for row, draw in zip(block.rows, plain.read(block, draft), strict=True):
@@ -80,7 +77,10 @@ def _over_limit(example: Example, shortened: bool, cut: int, recipe: Recipe) -> 
     if shortened:
         cause, remedy = f"its main prompt alone is over {limit}, so its end is never seen", "Shorten it"
     else:
-        cause, remedy = f"its caption is over {limit} by {cut} tag{'s' * (cut > 1)}", "See what `exposure` says of them"
+        cause, remedy = (
+            f"its caption is over {limit} by {cut} tag{'s' * (cut > 1)}",
+            "See in the tag exposure which are rarely seen",
+        )
     return Problem(cause, f"{remedy}, or raise max_tokens.", example.path, kind="over_limit")
 
 

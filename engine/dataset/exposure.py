@@ -129,7 +129,18 @@ def _remedy(sums: dict[str, float], draws: float, recipe: Recipe) -> str:
 
 
 def describe_exposure(exposure: Exposure, most: int | None = None) -> Iterator[str]:
-    """Lines for people to read: rare tags with their remedy, then up to `most` tags in a table."""
+    """Lines for people to read: the verdict, then up to `most` tags in a table."""
+    yield from exposure_verdict(exposure)
+    yield f"\nCounted over {exposure.draws} draws in {exposure.epochs} epochs:\n  seen  images  position  tag"
+    for tag in exposure.tags[:most]:
+        position = "-" if tag.mean_position is None else f"{tag.mean_position:.1f}"
+        yield f"{tag.seen:6.0%}{tag.images:8}{position:>10}  {tag.tag}"
+    if most and len(exposure.tags) > most:
+        yield f"  and {len(exposure.tags) - most} more"
+
+
+def exposure_verdict(exposure: Exposure) -> Iterator[str]:
+    """The rare tags, with their remedies."""
     tags, remedies = exposure.tags, exposure.remedies
     never = sum(not tag.seen for tag in tags)
     if remedies:
@@ -144,12 +155,6 @@ def describe_exposure(exposure: Exposure, most: int | None = None) -> Iterator[s
         yield f"    {remedy}"
     if exposure.shortened:
         yield f"\nThe main prompt is cut short in {exposure.shortened} draws. Shorten it, or raise max_tokens."
-    yield f"\nCounted over {exposure.draws} draws in {exposure.epochs} epochs:\n  seen  images  position  tag"
-    for tag in tags[:most]:
-        position = "-" if tag.mean_position is None else f"{tag.mean_position:.1f}"
-        yield f"{tag.seen:6.0%}{tag.images:8}{position:>10}  {tag.tag}"
-    if most and len(tags) > most:
-        yield f"  and {len(tags) - most} more"
 
 
 def write_csv(exposure: Exposure, path: Path) -> None:

@@ -12,6 +12,7 @@ from ..settings import DatasetSettings
 from .dataset import Dataset
 from .folder import read_folder
 from .index import Index
+from .join import regularised
 from .kohya import read_toml
 from .lists import read_list
 from .reader import Reader
@@ -24,6 +25,15 @@ _WANTED = "Give the folder that holds your images, a kohya dataset TOML, or a JS
 
 
 def read_dataset(settings: DatasetSettings) -> Dataset:
+    dataset = _read(settings)
+    if not settings.regularisation_data:
+        return dataset
+    return regularised(
+        dataset, _read(replace(settings, data=settings.regularisation_data)), settings.regularisation_weight
+    )
+
+
+def _read(settings: DatasetSettings) -> Dataset:
     if not settings.data:
         raise TagloomError("No dataset is set", _WANTED)
     path = typed_path(settings.data)
@@ -39,7 +49,8 @@ def read_dataset(settings: DatasetSettings) -> Dataset:
         index.keep(dataset := reader.dataset(), reader)
     if not dataset.examples and not dataset.errors:
         raise TagloomError("no images found", "Add jpg, png, webp or bmp files, or pick another dataset.", path)
-    return replace(dataset, source=str(path), skip_bad_files=settings.skip_bad_files)
+    source = replace(settings, data=str(path), regularisation_data=None)
+    return replace(dataset, sources=(source,), skip_bad_files=settings.skip_bad_files)
 
 
 def dataset_stamp(settings: DatasetSettings) -> str:

@@ -10,7 +10,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageChops, ImageCms, ImageOps
 
 from ..errors import TagloomError
 from ..files import read_bytes
@@ -22,6 +22,7 @@ _NEVER = {".txt", ".caption", ".yaml", ".yml", ".npz"}
 # Pillow recognises these, but they are data, video or programs for another renderer.
 _NOT_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "MPEG", "WMF"}
 _ORIENTATION = 0x0112
+_MASK_ENDINGS = ("-masklabel.png", ".mask.png")
 
 # Pillow's own guard refuses at 179 megapixels, below our limit, and warns where we refuse.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -32,6 +33,7 @@ class Picture(NamedTuple):
     width: int  # upright
     height: int
     digest: str  # of the file's content
+    mask: str = ""  # likewise, of its mask file, where masks are used
 
 
 @cache
@@ -41,6 +43,8 @@ def _suffixes() -> set[str]:
 
 
 def is_image(name: str) -> bool:
+    if name.lower().endswith(_MASK_ENDINGS):
+        return False
     suffix = os.path.splitext(name)[1].lower()
     return suffix in COMMON_SUFFIXES or (suffix not in _NEVER and suffix in _suffixes())
 
@@ -79,6 +83,24 @@ def upright_size(path: str) -> tuple[int, int]:
 
 def load_pixels(path: str, at_least: int | None = None) -> Image.Image:
     """With `at_least`, a JPEG may come back smaller, down to that many pixels a side."""
+    image, alpha = _layers(path, at_least)
+    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+
+
+def mask_file(path: str) -> str | None:
+    return next(filter(os.path.isfile, (os.path.splitext(path)[0] + ending for ending in _MASK_ENDINGS)), None)
+
+
+def load_mask(path: str) -> Image.Image:
+    """White where the image at `path` counts: as its mask file says, or else as its alpha does."""
+    image, alpha = _layers((mask := mask_file(path)) or path)
+    if not mask:
+        return alpha or Image.new("L", image.size, "white")
+    return ImageChops.multiply(image.convert("L"), alpha) if alpha else image.convert("L")
+
+
+def _layers(path: str, at_least: int | None = None) -> tuple[Image.Image, Image.Image | None]:
+    """The colours and the alpha."""
     with _opened(path) as file:
         if at_least:
             file.draft(None, (at_least, at_least))
@@ -90,8 +112,7 @@ def load_pixels(path: str, at_least: int | None = None) -> Image.Image:
         alpha = None
         if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
             alpha = image.convert("RGBA").getchannel("A")
-        image = _srgb(image, profile)
-        return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+        return _srgb(image, profile), alpha
 
 
 def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:

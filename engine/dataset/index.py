@@ -25,7 +25,7 @@ _PROBLEMS = ("errors", "warnings", "remarks")
 def _code_digest() -> str:
     """Another Tagloom may read the same files differently."""
     engine = Path(__file__).parents[1]
-    sources = sorted([*engine.glob("*.py"), *engine.glob("dataset/*.py"), *engine.glob("captions/*.py")])
+    sources = sorted(path for part in (".", "dataset", "captions", "settings") for path in (engine / part).glob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 

@@ -8,17 +8,12 @@ from typing import Any
 from ..captions.caption import JOINER, Caption, clean, even, parse_caption, split_tags
 from ..errors import Problem, TagloomError, blaming
 from ..settings import Setting
-from .dataset import Example
 from .folder import note_orphans
 from .images import is_image
+from .join import balanced
 from .layers import Layer
 from .lists import Row, full_path, locate, path_starts, read_rows
 from .reader import TEXT, Reader
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _KEYS = {
     setting.name: setting
@@ -43,6 +38,11 @@ _OUR_SETTINGS = {"resolution": "resolution", "batch_size": "batch_size", "enable
 
 
 def read_toml(reader: Reader, path: str) -> None:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib  # here, so that a host without it can read every other format
+
     try:
         content = tomllib.loads(reader.text(path).replace("\xa0", " "))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -57,7 +57,7 @@ def read_toml(reader: Reader, path: str) -> None:
                 values = common | _honoured(reader, path, subset)
                 with reader.collecting(path):
                     _read_subset(reader, path, values)
-            reader.examples[first:] = _balanced(reader.examples[first:])
+            reader.examples[first:] = balanced(reader.examples[first:])
 
 
 def _tables(table: dict[str, Any], key: str) -> list[Any]:
@@ -132,10 +132,3 @@ def _affixed(caption: Caption, prefix: str, suffix: str) -> Caption:
     (main, _), *tags = [(piece, weight) for piece, weight in pairs if piece] or [("", 1.0)]
     lines = tuple(_affixed(line, prefix, suffix) for line in caption.lines)
     return caption._replace(main=main, tags=tuple(t for t, _ in tags), weights=tuple(w for _, w in tags), lines=lines)
-
-
-def _balanced(examples: list[Example]) -> list[Example]:
-    """As in kohya, regularisation images are drawn as often in all as the others are."""
-    others, regular = (sum(e.multiply for e in examples if e.caption.regularises == kind) for kind in (False, True))
-    scale = others / regular if others and regular else 1
-    return [e._replace(multiply=round(e.multiply * scale, 9)) if e.caption.regularises else e for e in examples]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..captions.caption import Caption, check_tag_count
-from ..settings import Setting
+from ..settings import SETTINGS, Setting
 from .dataset import Example
 
 OPTIONS = {
@@ -12,7 +12,7 @@ OPTIONS = {
     for option in (
         Setting("multiply", float, 1.0, "Draws per epoch. A fraction is a chance.", 0, 10_000),
         Setting("cond_dropout", float, 0.0, "The chance of an empty caption.", 0, 1),
-        Setting("flip_p", float, 0.0, "The chance of a mirrored image.", 0, 1),
+        SETTINGS["flip_p"],
         Setting("loss_scale", float, 1.0, "How much the image counts.", 0, 1000),
         Setting("batch_id", str, None, "Only images with the same one share a batch."),
         Setting("shuffle_tags", bool, False, "Overrides the run's setting."),

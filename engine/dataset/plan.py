@@ -1,4 +1,4 @@
-"""Which images each step trains. The plan follows from the seed, so resuming needs only a step number."""
+"""Which images each batch holds. The plan follows from the seed, so resuming needs only a step number."""
 
 from collections.abc import Iterator, Sequence
 from itertools import count
@@ -30,25 +30,25 @@ class Plan:
         for batch in np.argsort(derive(keys[order[starts]], "batch order"))[first:]:
             yield samples.take(order[starts[batch] : ends[batch]])
 
-    def steps_in(self, epoch: int) -> int:
+    def batches_in(self, epoch: int) -> int:
         sizes = np.bincount(self._buckets[self._captions.samples(epoch).rows])
         return int((-(-sizes // self._batch_size)).sum())
 
-    def steps_for(self, epochs: int) -> int:
-        return self.steps_in(0) * epochs if self._alike else sum(map(self.steps_in, range(epochs)))
+    def batches_for(self, epochs: int) -> int:
+        return self.batches_in(0) * epochs if self._alike else sum(map(self.batches_in, range(epochs)))
 
-    def locate(self, step: int) -> tuple[int, int]:
-        """The epoch and batch that come after `step` steps."""
+    def locate(self, done: int) -> tuple[int, int]:
+        """The epoch and batch that come after `done` batches."""
         if self._alike:
-            return divmod(step, self.steps_in(0))
+            return divmod(done, self.batches_in(0))
         epoch = 0
-        while step >= (length := self.steps_in(epoch)):
-            step, epoch = step - length, epoch + 1
-        return epoch, step
+        while done >= (length := self.batches_in(epoch)):
+            done, epoch = done - length, epoch + 1
+        return epoch, done
 
-    def batches(self, step: int) -> Iterator[Samples]:
-        """Every batch after `step` steps, without end."""
-        epoch, first = self.locate(step)
+    def batches(self, done: int) -> Iterator[Samples]:
+        """Every batch after `done` batches, without end."""
+        epoch, first = self.locate(done)
         yield from self.epoch(epoch, first)
         for later in count(epoch + 1):
             yield from self.epoch(later)

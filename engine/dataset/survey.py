@@ -9,19 +9,21 @@ from typing import Any
 from ..ahead import ahead
 from ..errors import Problem, TagloomError
 from .dataset import Dataset, Example
-from .images import Picture, file_digest, upright_size
+from .images import Picture, file_digest, mask_file, upright_size
 from .index import WORTHWHILE, Index
 
 Counter = Callable[[int, int], object]  # done, total
 THREADS = min(8, os.cpu_count() or 1)
 
 
-def survey(dataset: Dataset, counter: Counter | None = None) -> tuple[Dataset, tuple[Picture, ...]]:
+def survey(
+    dataset: Dataset, counter: Counter | None = None, masks: bool = False
+) -> tuple[Dataset, tuple[Picture, ...]]:
     """The dataset with its broken images among its errors, and the picture of each example that remains."""
     used = [example for example in dataset.examples if example.multiply] or dataset.examples
     examples, pictures, errors = [], [], list(dataset.errors)
-    index = Index(dataset.source)
-    inspected = ahead(partial(_inspect, index.load("pictures")), used, THREADS, 4 * THREADS)
+    index = Index("\0".join(str(source.data) for source in dataset.sources))
+    inspected = ahead(partial(_inspect, index.load("pictures"), masks), used, THREADS, 4 * THREADS)
     for done, (example, found) in enumerate(zip(used, inspected, strict=True), 1):
         if isinstance(found, Problem):
             errors.append(found._replace(kind="broken_image"))
@@ -31,14 +33,20 @@ def survey(dataset: Dataset, counter: Counter | None = None) -> tuple[Dataset, t
         if counter:
             counter(done, len(used))
     if len(pictures) >= WORTHWHILE:
-        index.save("pictures", {picture.digest: picture for picture in pictures})
+        index.save("pictures", {picture.digest: picture[:3] for picture in pictures})
     return replace(dataset, examples=tuple(examples), errors=tuple(dict.fromkeys(errors))), tuple(pictures)
 
 
-def _inspect(known: dict[str, list[Any]], example: Example) -> Picture | Problem:
+def _inspect(known: dict[str, list[Any]], masks: bool, example: Example) -> Picture | Problem:
     """Content that decoded before is not decoded again."""
     try:
         digest = file_digest(example.path)
-        return Picture(*known[digest]) if digest in known else Picture(*upright_size(example.path), digest)
+        picture = Picture(*known[digest]) if digest in known else Picture(*upright_size(example.path), digest)
+        if not (mask := masks and mask_file(example.path)):
+            return picture
+        width, height = upright_size(mask)
+        if abs(width * picture.height / (height * picture.width) - 1) > 0.02:
+            raise TagloomError("this mask has another shape than its image", "Save it at the image's size.", mask)
+        return picture._replace(mask=file_digest(mask))
     except TagloomError as error:
         return error.problem

@@ -17,12 +17,16 @@ class Checkpoint:
     resolution: int  # what it was trained at
     text_layers: int  # of its shallowest text encoder
     configs: dict[str, Config]  # by diffusers' folder names: unet, vae, text_encoder, scheduler…
+    pickle: str | None = None  # the .ckpt that `path` is a copy of, in the cache
+
+    def files(self) -> list[Path]:
+        path = Path(self.path)
+        return sorted(file for part in self.configs for file in weight_files(path / part)) if path.is_dir() else [path]
 
     def digest(self) -> str:
         """Tells models apart by samples from all through their weights: reading 7 GB would delay every start."""
-        path, digest = Path(self.path), hashlib.sha256()
-        files = [file for part in self.configs for file in weight_files(path / part)] if path.is_dir() else [path]
-        for weights in sorted(files):
+        digest = hashlib.sha256()
+        for weights in self.files():
             size = weights.stat().st_size
             with weights.open("rb", buffering=0) as file:
                 for sample in range(256):

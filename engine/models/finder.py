@@ -1,16 +1,20 @@
 """From what the user typed to a checkpoint, or to a message that says what the file is instead."""
 
+import hashlib
 import re
+import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from ..errors import TagloomError
-from ..files import typed_path
+from ..files import cache_folder, typed_path
+from ..processes import own_command
 from .checkpoint import Checkpoint, Shapes
 from .sd.layout import describe_file, describe_folder
 
-_WANTED = "Give a .safetensors checkpoint of SD 1.x, SD 2.x or SDXL, a diffusers folder, or a Hugging Face name."
+_WANTED = "Give a checkpoint of SD 1.x, SD 2.x or SDXL, a diffusers folder, or a Hugging Face name."
 _PICKLES = (".ckpt", ".pt", ".pth", ".bin")
 
 
@@ -39,14 +43,29 @@ def read_header(path: Path) -> tuple[Shapes, dict[str, str]]:
 
 
 def _file(path: Path) -> Checkpoint:
-    if path.suffix.lower() in _PICKLES:
-        raise TagloomError(f"{path}: this kind of checkpoint can run code when opened. Use its .safetensors version.")
-    shapes, metadata = read_header(path)
+    pickled = path.suffix.lower() in _PICKLES
+    shapes, metadata = read_header(readable := _converted(path) if pickled else path)
     if any(re.search(r"lora_(up|down|A|B)\b", key) for key in shapes):
         raise TagloomError(f"{path}: a LoRA, not a checkpoint. Give the base model that it is used with.")
     if checkpoint := describe_file(path, shapes, metadata):
-        return checkpoint
+        return replace(checkpoint, path=str(readable), pickle=str(path)) if pickled else checkpoint
     raise TagloomError(f"{path}: not a checkpoint of a model that Tagloom trains. {_WANTED}")
+
+
+def _converted(path: Path) -> Path:
+    """A .safetensors copy in the cache, named by the content."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            digest.update(block)
+    target = cache_folder() / "checkpoints" / digest.hexdigest()[:32] / "model.safetensors"
+    if not target.exists():
+        done = subprocess.run(
+            own_command("convert", path, target), capture_output=True, encoding="utf-8", errors="replace"
+        )
+        if done.returncode:
+            raise TagloomError(done.stderr.strip().rpartition("\n")[2].removeprefix("Error: ") or f"{path}: too large.")
+    return target
 
 
 def _folder(path: Path, name: str) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,9 @@ class EventWriter:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"event": event, "time": round(time.time(), 3), **details}) + "\n")
 
+    def note(self, text: str) -> None:
+        self.write("note", text=text)
+
     def count(self, phase: str, done: int = 0, total: int = 0, **details: Any) -> None:
         """Progress within a phase. Updates that follow too fast to be read are left out."""
         if done in (0, total) or time.monotonic() - self._counted > _COUNT_INTERVAL:
@@ -42,6 +46,8 @@ class Progress:
     message: str = ""  # why it failed
     notes: list[str] = field(default_factory=list)
     losses: list[tuple[int, float]] = field(default_factory=list)
+    validation: dict[int, float] = field(default_factory=dict)  # by step
+    samples: set[tuple[int, int]] = field(default_factory=set)  # steps and prompts' numbers
 
     @property
     def ended(self) -> bool:
@@ -78,13 +84,17 @@ class Progress:
             while self.losses and self.losses[-1][0] >= event["first_step"]:  # trained again after a resume
                 self.losses.pop()
             self.losses += [(step, x) for step, x in enumerate(event["values"], event["first_step"]) if x is not None]
+        elif kind == "validation":
+            self.validation[event["step"]] = event["loss"]
+        elif kind == "sample":
+            self.samples.add((event["step"], event["number"]))
         elif kind == "note":
             self.notes.append(event["text"])
         elif kind in ENDINGS:
             self.status, self.step, self.message = kind, event.get("step", 0), event.get("message", "")
 
     def restart(self) -> None:
-        vars(self).update(vars(Progress(losses=self.losses)))
+        vars(self).update(vars(Progress(losses=self.losses, validation=self.validation, samples=self.samples)))
 
 
 class EventReader:
@@ -98,7 +108,8 @@ class EventReader:
                 for line in file:
                     if line.endswith(b"\n"):
                         self._offset += len(line)
-                        self.progress.fold(json.loads(line))
+                        with suppress(ValueError):  # a power cut can leave a line of zeros
+                            self.progress.fold(json.loads(line))
                     else:
                         break
         return self.progress

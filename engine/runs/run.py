@@ -1,29 +1,26 @@
 """The run folder: all that front ends and the worker know of each other. docs/training.md lists its files."""
 
-import hashlib
 import json
-from collections.abc import Iterator
+import os
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from ..captions.recipe import Recipe
-from ..dataset.buckets import Framing
 from ..dataset.caption_set import CaptionSet
-from ..dataset.check import Check
 from ..dataset.dataset import Dataset, Example
-from ..dataset.images import Picture
-from ..dataset.plan import Plan
+from ..dataset.images import Picture, file_digest
 from ..errors import TagloomError
 from ..files import publishing
 from ..models.checkpoint import Checkpoint
 from ..settings import TrainSettings
+from ..settings.presets import complete
+from .job import Job
 
-FORMAT = 1
+FORMAT = 2  # 1 lacks later settings and sources.json, and opens as it is
 
 
 @dataclass(frozen=True)
@@ -40,58 +37,10 @@ class State:
     def run(self) -> "Run":
         return Run(self.folder.parent.parent)
 
-
-@dataclass(frozen=True)
-class Job:
-    """What a run trains, with every default resolved. The captions are a copy, so later edits do not reach it."""
-
-    settings: TrainSettings
-    checkpoint: Checkpoint
-    checkpoint_digest: str
-    captions: CaptionSet
-    pictures: tuple[Picture, ...]
-    last_step: int
-    start: State | None = None  # another run's state that this one continues
-
-    @cached_property
-    def check(self) -> Check:
-        resolution = self.settings.resolution or self.checkpoint.resolution
-        return Check(self.captions, self.pictures, resolution, self.settings.batch_size)
-
     @property
-    def resolution(self) -> int:
-        return self.check.resolution
-
-    @property
-    def framings(self) -> list[Framing]:
-        return self.check.framings
-
-    @property
-    def plan(self) -> Plan:
-        return self.check.plan
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Equal for jobs that train the same thing."""
-        digest = hashlib.sha256(json.dumps(self.header()).encode())
-        for line in self.dataset_lines():
-            digest.update(line.encode())
-        return digest.hexdigest()[:16]
-
-    def header(self) -> dict[str, Any]:
-        return {
-            "format": FORMAT,
-            "settings": asdict(self.settings),
-            "recipe": self.captions.recipe.to_json(),
-            "last_step": self.last_step,
-            "start": self.start and str(self.start.folder),
-            "checkpoint_digest": self.checkpoint_digest,
-            "checkpoint": asdict(self.checkpoint),
-        }
-
-    def dataset_lines(self) -> Iterator[str]:
-        for example, picture in zip(self.captions.dataset.examples, self.pictures, strict=True):
-            yield json.dumps([example.to_json(), picture._asdict()]) + "\n"
+    def chain_mark(self) -> Path:
+        """It exists once another run continues this state, which is then never pruned."""
+        return self.folder.with_name(f"{self.folder.name}-continued")
 
 
 @dataclass(frozen=True)
@@ -101,6 +50,10 @@ class Run:
     @property
     def result(self) -> Path:
         return self.folder / f"{self.folder.name}.safetensors"
+
+    @property
+    def sources(self) -> Path:
+        return self.folder / "sources.json"
 
     @property
     def events(self) -> Path:
@@ -124,6 +77,9 @@ class Run:
     def save_at(self, step: int) -> Path:
         return self.folder / "saves" / f"{self.folder.name}-{step:06d}.safetensors"
 
+    def sample_at(self, step: int, number: int) -> Path:
+        return self.folder / "samples" / f"step-{step:06d}-{number + 1:02d}.png"
+
     def state_at(self, step: int) -> State:
         return State(self.folder / "states" / f"step-{step:06d}")
 
@@ -134,8 +90,10 @@ class Run:
 
     def latest_state(self) -> State | None:
         """Where training goes on from: this run's last state, else the one that it continues."""
-        start = self.header()["start"]
-        return [start and State(Path(start)), *self.states()][-1]
+        return [self.start(), *self.states()][-1]
+
+    def start(self) -> State | None:
+        return State(Path(start)) if (start := self.header()["start"]) else None
 
     def lock(self, timeout: float) -> AbstractContextManager[object]:
         """Held by the worker for as long as it lives. The system lets go of it when the worker dies."""
@@ -144,13 +102,36 @@ class Run:
         except Timeout:
             raise TagloomError(f"{self.folder}: this run is being trained right now. Stop it first.") from None
 
+    def is_busy(self) -> bool:
+        try:
+            with self.lock(0):
+                return False
+        except TagloomError:
+            return True
+
     def write(self, job: Job) -> None:
+        dataset = job.captions.dataset
         self.folder.mkdir(parents=True, exist_ok=True)
         # Created exclusively, so that of two starts in one folder only one goes on.
         with (self.folder / "dataset.jsonl").open("x", encoding="utf-8") as file:
-            file.writelines(job.dataset_lines())
+            for example, picture in zip(dataset.examples, job.pictures, strict=True):
+                file.write(json.dumps([example.to_json(), picture._asdict()]) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        sources = {
+            "datasets": list(map(asdict, dataset.sources)),
+            "files": {path: file_digest(path) for path in dataset.files if os.path.isfile(path)},
+            "skipped": [warning.file for warning in dataset.warnings if warning.kind == "broken_image"],
+        }
+        with publishing(self.sources) as scratch:
+            scratch.write_text(json.dumps(sources), encoding="utf-8")
+        if job.start:
+            job.start.chain_mark.touch()
+        self.write_header(job)
+
+    def write_header(self, job: Job) -> None:
         with publishing(self.folder / "run.json") as scratch:
-            scratch.write_text(json.dumps(job.header() | {"fingerprint": job.fingerprint}, indent=2), encoding="utf-8")
+            scratch.write_text(json.dumps({"format": FORMAT} | job.header(), indent=2), encoding="utf-8")
 
     def header(self) -> dict[str, Any]:
         """run.json: the job without its dataset."""
@@ -165,17 +146,33 @@ class Run:
             raise TagloomError(f"{self.folder}: written by a newer Tagloom. Update Tagloom to open it.")
         return stored
 
+    def settings(self) -> TrainSettings:
+        stored = self.header()
+        checkpoint = stored["checkpoint"]
+        return complete(TrainSettings.pick(stored["settings"]), checkpoint["family"], checkpoint["resolution"])
+
+    def holds(self, job: Job) -> bool:
+        """Whether this is a run of that very job."""
+        stored, settings = self.header(), job.settings
+        if stored["format"] == 1:  # it could draw no samples, and is not trained again for their sake
+            settings = replace(settings, samples=False)
+        same = (stored["last_step"], stored["checkpoint_digest"], self.start(), self.settings())
+        if same != (job.last_step, job.checkpoint_digest, job.start, settings):
+            return False
+        own, other = ((j.captions.dataset.examples, j.pictures, j.captions.recipe) for j in (self.job(), job))
+        return own == other
+
     def job(self) -> Job:
         stored = self.header()
         with (self.folder / "dataset.jsonl").open(encoding="utf-8") as file:
             pairs = [(Example.from_json(example), Picture(**picture)) for example, picture in map(json.loads, file)]
         examples, pictures = zip(*pairs, strict=True)
         return Job(
-            TrainSettings.pick(stored["settings"]),
+            self.settings(),
             Checkpoint(**stored["checkpoint"]),
             stored["checkpoint_digest"],
             CaptionSet(Dataset(examples), Recipe.from_json(stored["recipe"])),
             pictures,
             stored["last_step"],
-            stored["start"] and State(Path(stored["start"])),
+            self.start(),
         )

@@ -1,63 +1,134 @@
 """From settings to a run folder. Whatever can be refused is refused here, before any model loads."""
 
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from ..dataset.caption_set import CaptionSet
+from ..dataset.dataset import Dataset
+from ..dataset.images import Picture
 from ..dataset.survey import Counter, survey
-from ..errors import TagloomError
-from ..files import numbered
+from ..errors import TagloomError, not_installed
+from ..files import numbered, typed_path
+from ..models.checkpoint import Checkpoint
 from ..models.finder import find_checkpoint
-from ..settings import DEFAULT_STEPS, TrainSettings
-from .run import Job, Run, State
+from ..models.lora_file import read_lora_shape
+from ..randomness import text_key
+from ..settings import TrainSettings
+from ..settings.presets import complete
+from ..settings.training import DEFAULT_STEPS
+from .job import Job
+from .run import Run, State
 
-_LEARNING_RATES = {"lora": 1e-4, "full": 5e-6}
-# A state holds weights of one shape on one base model.
-_FIXED_IN_A_CHAIN = ("mode", "rank", "alpha", "train_text_encoder", "clip_skip", "prediction")
+_LIBRARIES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt"}
+# A state holds weights and moments of one shape, on one base model.
+_FIXED_IN_A_CHAIN = (
+    *("mode", "rank", "alpha", "conv_rank", "dora", "train_text_encoder", "clip_skip", "prediction"),
+    *("optimizer", "fused_backward", "ema_decay"),
+)
 
 
 def plan_job(
     captions: CaptionSet, settings: TrainSettings, start: State | None = None, counter: Counter | None = None
 ) -> Job:
     """With `start`, `steps` and `epochs` count from that state on."""
-    if missing := [name for name in ("torch", "diffusers", "transformers") if not find_spec(name)]:
-        raise TagloomError(f'Training needs {missing[0]}. Run: "{sys.executable}" -m pip install {" ".join(missing)}')
+    _check_libraries(settings)
     checkpoint = find_checkpoint(settings.model)
+    digest = checkpoint.digest()
+    settings = _resolve(settings, checkpoint, digest, start)
+    dataset, pictures = survey(captions.dataset, counter, settings.masked_loss)
+    dataset = _hold_out(dataset.accepted(), pictures, settings.validation_images)
+    job = Job(settings, checkpoint, digest, replace(captions, dataset=dataset), pictures, 0, start)
+    lengths = [settings.steps] if settings.steps else []
+    if settings.epochs:
+        lengths.append(-(-job.plan.batches_for(settings.epochs) // settings.accumulation))
+    if not (steps := min(lengths, default=DEFAULT_STEPS)):
+        raise TagloomError("With these multiply values no image is drawn in so few epochs. Raise either.")
+    return _ending_at(job, job.first_step + steps)
+
+
+def extend_run(run: Run, steps: int) -> None:
+    """Make it `steps` long in all. A result that is there becomes the save of its step."""
+    job = run.job()
+    if steps == job.last_step:
+        return
+    with run.lock(0):
+        if steps <= (reached := state.step if (state := run.latest_state()) else 0):
+            raise TagloomError(f"this run has trained {reached} steps already", "Give the steps in all.", run.folder)
+        longer = _ending_at(job, steps)
+        if run.result.exists():
+            run.save_at(job.last_step).parent.mkdir(exist_ok=True)
+            run.result.replace(run.save_at(job.last_step))
+        run.write_header(longer)
+
+
+def _check_libraries(settings: TrainSettings) -> None:
+    wanted = [
+        "torch",
+        "diffusers",
+        "transformers",
+        _LIBRARIES.get(settings.optimizer),
+        "tensorboard" * settings.tensorboard,
+    ]
+    if missing := [name for name in wanted if name and not find_spec(name)]:
+        raise not_installed(*missing)
+
+
+def _resolve(settings: TrainSettings, checkpoint: Checkpoint, digest: str, start: State | None) -> TrainSettings:
     if settings.clip_skip > checkpoint.text_layers:
         raise TagloomError(
             f"clip_skip cannot be '{settings.clip_skip}'. This model allows 1 to {checkpoint.text_layers}."
         )
-    dataset, pictures = survey(captions.dataset, counter)
-    settings = replace(
-        settings,
-        model=checkpoint.path,
-        resolution=settings.resolution or checkpoint.resolution,
-        alpha=settings.alpha or settings.rank,
-        learning_rate=_LEARNING_RATES[settings.mode] if settings.learning_rate is None else settings.learning_rate,
-    )
-    digest = checkpoint.digest()
+    if settings.initial_lora:
+        settings = _fitting(settings, typed_path(settings.initial_lora))
     if start:
-        _check_chain(settings, digest, start)
-    job = Job(settings, checkpoint, digest, replace(captions, dataset=dataset.accepted()), pictures, 0, start)
-    lengths = [settings.steps] if settings.steps else []
-    if settings.epochs:
-        lengths.append(job.plan.steps_for(settings.epochs))
-    if not (steps := min(lengths, default=DEFAULT_STEPS)):
-        raise TagloomError("With these multiply values no image is drawn in so few epochs. Raise either.")
-    return replace(job, last_step=(start.step if start else 0) + steps)
+        settings = _continuing(settings, digest, start)
+    return complete(
+        replace(settings, model=checkpoint.pickle or checkpoint.path), checkpoint.family, checkpoint.resolution
+    )
 
 
-def _check_chain(settings: TrainSettings, digest: str, start: State) -> None:
-    header = start.run.header()
+def _fitting(settings: TrainSettings, lora: Path) -> TrainSettings:
+    """With room for all that the LoRA holds."""
+    shape = read_lora_shape(lora)
+    if (settings.rank or shape.rank) < shape.rank:
+        raise TagloomError(f"its rank is {shape.rank}", "Leave rank out, or set it at least as high.", lora)
+    values: dict[str, Any] = {name: max(value, getattr(settings, name) or 0) for name, value in shape._asdict().items()}
+    return replace(settings, initial_lora=str(lora), **values)
+
+
+def _continuing(settings: TrainSettings, digest: str, start: State) -> TrainSettings:
+    header, earlier = start.run.header(), start.run.settings()
     if header["checkpoint_digest"] != digest:
         raise TagloomError(f"The state was trained on {header['checkpoint']['name']}. Pick that checkpoint.")
-    earlier = TrainSettings.pick(header["settings"])
     for name in _FIXED_IN_A_CHAIN:
-        if (was := getattr(earlier, name)) != (now := getattr(settings, name)):
+        if (now := getattr(settings, name)) not in (None, was := getattr(earlier, name)):
             raise TagloomError(f"The state was trained with {name} {was}, and cannot go on with {now}. Set it back.")
+    fixed = {name: getattr(earlier, name) for name in _FIXED_IN_A_CHAIN}
+    return replace(settings, total_steps=settings.total_steps or earlier.total_steps, **fixed)
+
+
+def _ending_at(job: Job, last_step: int) -> Job:
+    if job.settings.schedule == "constant":
+        return replace(job, last_step=last_step)
+    if (total := job.settings.total_steps or last_step) < last_step:
+        raise TagloomError(
+            f"The {job.settings.schedule} schedule reaches a learning rate of 0 at step {total}, before {last_step}",
+            "Start anew with a higher total_steps or the constant schedule, perhaps from the result.",
+        )
+    return replace(job, settings=replace(job.settings, total_steps=total), last_step=last_step)
+
+
+def _hold_out(dataset: Dataset, pictures: tuple[Picture, ...], count: int) -> Dataset:
+    """Chosen by content: the same ones whatever the seed, and a copy is held out with its original."""
+    pairs = list(zip(dataset.examples, pictures, strict=True))
+    own = sorted({picture.digest for example, picture in pairs if not example.caption.regularises}, key=text_key)
+    if count and count >= len(own):
+        raise TagloomError(f"validation_images cannot be '{count}': there are {len(own)} images. Lower it.")
+    held = set(own[:count])
+    return replace(dataset, examples=tuple(e._replace(multiply=0) if p.digest in held else e for e, p in pairs))
 
 
 def check_unused(folder: Path) -> None:
@@ -85,6 +156,6 @@ def create_named_run(parent: Path, name: str, job: Job, reuse: bool = False) -> 
         if not run.folder.exists():
             break
         with suppress(TagloomError):  # a folder that is no run of ours only takes up the name
-            if reuse and run.header()["fingerprint"] == job.fingerprint:
+            if reuse and run.holds(job):
                 return run
     return create_run(run.folder, job)

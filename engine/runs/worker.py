@@ -2,17 +2,15 @@
 
 import os
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from ..errors import TagloomError
+from ..processes import own_command
 from .events import EventReader, Progress
 from .run import Run
 
-_ENTRY = Path(__file__).resolve().parents[2] / "__main__.py"
 LOCK_PATIENCE = 10  # seconds: a worker whose starter has just died may still be saving
 
 
@@ -28,11 +26,10 @@ class Worker:
         self._reader.read().restart()
         # Hosts choose an allocator for generating, such as cudaMallocAsync. Training wants torch's own.
         environment = {k: v for k, v in os.environ.items() if not (k.endswith("_ALLOC_CONF") and "backend" in v)}
-        isolation = ["-s"] * sys.flags.no_user_site  # as the portable ComfyUI runs
         with run.log.open("ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
-                [sys.executable, *isolation, "-X", "utf8", str(_ENTRY), "worker", str(run.folder), str(os.getpid())],
+                own_command("worker", run.folder, os.getpid()),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -5,62 +5,101 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
+from ..errors import blaming
 from ..models.family import Model
 from ..settings import TrainSettings
 from .hardware import Hardware
-from .lora import attach_lora
+from .lora_network import LoraNetwork
 
 
 class Adapter(Protocol):
-    parameters: dict[str, nn.Parameter]  # always fp32
+    parameters: dict[str, nn.Parameter]
+    text_names: set[str]  # the text encoders' among them
+    leaves: list[nn.Parameter]  # the same weights, in the tensors that autograd gives gradients to
+    autocasts: bool  # the weights that the forward pass meets are wider than the type it computes in
+    passing_bytes: int  # held only during a step, beside activations
+    export_bytes: int
 
     def __init__(self, model: Model, settings: TrainSettings, hardware: Hardware, seed: int) -> None:
         """Loads the model's weights."""
 
-    def computing(self) -> AbstractContextManager[Any]:
-        """Wraps the forward pass."""
+    def begin(self) -> None:
+        """Called when training starts from no state."""
+
+    def bound(self) -> AbstractContextManager[Any]:
+        """Wraps the forward and the backward pass."""
+
+    def clear_gradients(self) -> None: ...
 
     def export(self, path: Path, metadata: dict[str, str]) -> None: ...
 
 
 class LoraAdapter:
     def __init__(self, model: Model, settings: TrainSettings, hardware: Hardware, seed: int) -> None:
-        model.load(hardware.device, hardware.dtype, hardware.dtype)
-        self._alpha = settings.alpha or settings.rank
-        self._layers = attach_lora(model.lora_targets(settings.train_text_encoder), settings.rank, self._alpha, seed)
-        self.parameters = {
-            f"{name}.lora_{side}.weight": getattr(layer, side)
-            for name, layer in self._layers.items()
-            for side in ("down", "up")
-        }
+        _load(model, settings, hardware, hardware.dtype)
+        if not settings.dora:  # it scales the input of each projection differently
+            model.fuse_projections()
+        targets = model.lora_targets(settings.train_text_encoder, settings.conv_rank > 0)
+        self.network, self._initial = LoraNetwork(targets, settings, seed), settings.initial_lora
+        self.parameters, self.leaves, self.autocasts = self.network.parameters, [self.network.flat], False
+        self.text_names = {name for name in self.parameters if targets[name.partition(".")[0]][0] is not model.denoiser}
+        # Each weight's cast and its gradient. The fp32 gradients that follow come when the activations are gone.
+        self.passing_bytes, self.export_bytes = 4 * len(self.network.flat), 2 * len(self.network.flat)
 
-    def computing(self) -> AbstractContextManager[Any]:
-        return nullcontext()  # the frozen weights are in the compute type already, so autocast would only add casts
+    def begin(self) -> None:
+        if self._initial:
+            with blaming(self._initial):
+                self.network.start_from(load_file(self._initial))
+
+    def bound(self) -> AbstractContextManager[Any]:
+        return self.network.bound()
+
+    def clear_gradients(self) -> None:
+        assert self.network.flat.grad is not None
+        self.network.flat.grad.zero_()
 
     def export(self, path: Path, metadata: dict[str, str]) -> None:
-        """kohya's format."""
-        tensors = {name: weight.detach().to("cpu", torch.float16) for name, weight in self.parameters.items()}
-        save_file(
-            tensors | {f"{name}.alpha": torch.tensor(float(self._alpha)) for name in self._layers}, path, metadata
-        )
+        save_file(self.network.tensors(), path, metadata)
 
 
 class FullAdapter:
     def __init__(self, model: Model, settings: TrainSettings, hardware: Hardware, seed: int) -> None:
-        self._model, self._hardware, self._text = model, hardware, settings.train_text_encoder
-        model.load(hardware.device, torch.float32, torch.float32 if self._text else hardware.dtype)
+        self._model, self._text = model, settings.train_text_encoder
+        dtype = torch.bfloat16 if settings.fused_backward else torch.float32
+        _load(model, settings, hardware, dtype)
         networks = nn.ModuleDict({"denoiser": model.denoiser, **(model.text_encoders if self._text else {})})
         self.parameters = dict(networks.requires_grad_().named_parameters())
+        self.text_names = {name for name in self.parameters if not name.startswith("denoiser.")}
+        self.leaves, self.autocasts = list(self.parameters.values()), dtype != hardware.dtype
+        sizes = [4 * parameter.numel() for parameter in self.leaves]
+        self.passing_bytes = 6 * max(sizes) if settings.fused_backward else sum(sizes)
+        self.export_bytes = sum(file.stat().st_size for file in model.checkpoint.files())
 
-    def computing(self) -> AbstractContextManager[Any]:
-        device, dtype = self._hardware.device, self._hardware.dtype
-        return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+    def begin(self) -> None:
+        pass
+
+    def bound(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def clear_gradients(self) -> None:
+        for parameter in self.leaves:
+            parameter.grad = None
 
     def export(self, path: Path, metadata: dict[str, str]) -> None:
         self._model.export(path, self._text, metadata)
+
+
+def _load(model: Model, settings: TrainSettings, hardware: Hardware, dtype: torch.dtype) -> None:
+    model.load_denoiser(hardware.device, dtype)
+    if settings.train_text_encoder:
+        model.load_text_encoders(hardware.device, dtype)
+    else:
+        model.load_text_encoders(torch.device("cpu"), hardware.dtype)
+        for encoder in model.text_encoders.values():
+            hardware.stream(encoder)
 
 
 ADAPTERS: dict[str, type[Adapter]] = {"lora": LoraAdapter, "full": FullAdapter}

@@ -1,6 +1,6 @@
-"""Turning the plan's samples into the tensors that a step takes."""
+"""Turning the plan's samples into batches, ahead of the steps that take them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,63 +9,85 @@ import torch
 from torch import Tensor
 
 from ..ahead import ahead
-from ..dataset.caption_set import Samples
+from ..dataset.caption_set import CaptionSet, Samples
+from ..models.family import Conditioning
 from ..randomness import generator, uniform
-from ..runs.run import Job
+from ..runs.job import Job
+from .batch import Batch
+from .hardware import Hardware
 from .latents import LatentCache
 
 _DEPTH = 4
+Encode = Callable[[Tensor], Conditioning]
 
 
-class Batch(NamedTuple):
-    """Plain tensors with all the chance already in them: a step is a pure function of these and the weights."""
-
-    latents: Tensor  # [batch, channels, height, width]
-    noise: Tensor  # likewise
-    levels: Tensor  # [batch], uniform in 0..1; the objective makes times of them
-    tokens: Tensor  # [batch, chunks, 75]
-    geometry: Tensor  # [batch, 6]
-    loss_scales: Tensor  # [batch]
-
-    def to(self, device: torch.device) -> "Batch":
-        # Only CUDA copies from pinned memory, where not waiting is safe.
-        return Batch(*(tensor.to(device, non_blocking=device.type == "cuda") for tensor in self))
+class Captioned(NamedTuple):
+    samples: Samples
+    tokens: Tensor
+    lines: str  # empty unless the captions are logged
+    text: Conditioning
 
 
-class Prepared(NamedTuple):
+class Step(NamedTuple):
     epoch: int
-    batch: Batch
-    caption_lines: str  # empty unless the captions are logged
+    batches: list[Batch]
+    caption_lines: str
 
 
-def prepare(job: Job, cache: LatentCache, samples: Samples, pinned: bool) -> Prepared:
-    captions = job.captions
+def steps(job: Job, cache: LatentCache, done: int, hardware: Hardware, encode: Encode | None) -> Iterator[Step]:
+    """The steps from after `done` to the job's end. With `encode`, their text comes encoded."""
+    planned, size = job.plan.batches(done * job.settings.accumulation), job.settings.accumulation
+    groups = (list(islice(planned, size)) for _ in range(done, job.last_step))
+
+    def caption_step(group: list[Samples]) -> list[Captioned]:
+        return [caption(job.captions, samples, job.settings.log_captions) for samples in group]
+
+    def prepare_step(group: list[Captioned]) -> Step:
+        images = sum(len(part.tokens) for part in group)
+        batches = [prepare(job, cache, part, images).map(hardware.pinned) for part in group]
+        return Step(group[-1].samples.epoch, batches, "".join(part.lines for part in group))
+
+    captioned = ahead(caption_step, groups, 1, _DEPTH + hardware.text_window // (size * job.settings.batch_size))
+    return ahead(prepare_step, _encoded(captioned, encode, hardware.text_window) if encode else captioned, 1, _DEPTH)
+
+
+def caption(captions: CaptionSet, samples: Samples, log: bool = False) -> Captioned:
     draft = captions.draft(samples)
-    latents, noises, geometry = [], [], []
-    keys, examples = draft.occasions.keys, [captions.dataset.examples[row] for row in samples.rows]
-    mirrored = uniform(keys, "flip") < [example.flip_p for example in examples]
-    for row, key, mirror in zip(samples.rows, keys, mirrored.tolist(), strict=True):
-        mean, deviation = cache.read((row, mirror))
-        wobble, noise = generator(key, "noise").standard_normal((2, *mean.shape), np.float32)
+    lines = "".join(draw.to_json() + "\n" for draw in captions.read(samples, draft)) if log else ""
+    return Captioned(samples, torch.from_numpy(captions.recipe.limit.tokens(draft)).long(), lines, {})
+
+
+def _encoded(groups: Iterator[list[Captioned]], encode: Encode, window: int) -> Iterator[list[Captioned]]:
+    """Captions are known ahead, so a frozen text encoder takes about `window` chunks of them at once."""
+    for first in groups:
+        held, chunks = [first], _chunks(first)
+        while chunks < window and (group := next(groups, None)):
+            held.append(group)
+            chunks += _chunks(group)
+        with torch.no_grad():
+            text = encode(torch.cat([part.tokens for group in held for part in group]))
+        sizes = [len(part.tokens) for group in held for part in group]
+        pieces = zip(*(tensor.split(sizes) for tensor in text.values()), strict=True)
+        for group in held:
+            yield [part._replace(text=dict(zip(text, next(pieces), strict=True))) for part in group]
+
+
+def _chunks(group: list[Captioned]) -> int:
+    return sum(part.tokens.shape[:2].numel() for part in group)
+
+
+def prepare(job: Job, cache: LatentCache, captioned: Captioned, images: int) -> Batch:
+    """`images` counts those of the whole step."""
+    samples, columns = captioned.samples, []
+    keys = job.captions.keys(samples)
+    for row, key, flip in zip(samples.rows, keys, uniform(keys, "flip").tolist(), strict=True):
         picture, framing = job.pictures[row], job.framings[row]
-        latents.append(mean + deviation * wobble)
-        noises.append(noise)
-        geometry.append((picture.height, picture.width, framing.top, framing.left, framing.height, framing.width))
-    arrays = (
-        np.stack(latents),
-        np.stack(noises),
-        uniform(keys, "time").astype(np.float32),
-        captions.recipe.limit.tokens(draft).astype(np.int64),
-        np.array(geometry, np.float32),
-        np.array([example.loss_scale for example in examples], np.float32),
-    )
-    tensors = map(torch.from_numpy, arrays)
-    draws = captions.read(samples, draft) if job.settings.log_captions else ()
-    batch = Batch(*(tensor.pin_memory() if pinned else tensor for tensor in tensors))
-    return Prepared(samples.epoch, batch, "".join(draw.to_json() + "\n" for draw in draws))
-
-
-def batches(job: Job, cache: LatentCache, step: int, device: torch.device) -> Iterator[Prepared]:
-    """The batches from after `step` steps to the job's end."""
-    planned = islice(job.plan.batches(step), job.last_step - step)
-    return ahead(lambda samples: prepare(job, cache, samples, device.type == "cuda"), planned, 1, _DEPTH)
+        mean, deviation, mask = cache.read((row, flip < job.flip_chances[row]))
+        wobble, noise = generator(key, "noise").standard_normal((2, *mean.shape), np.float32)
+        if offset := job.settings.noise_offset:  # Guttenberg, 2023
+            noise = noise + offset * generator(key, "offset").standard_normal((len(noise), 1, 1), np.float32)
+        weights = mask * (job.captions.dataset.examples[row].loss_scale / images)
+        geometry = (picture.height, picture.width, framing.top, framing.left, framing.height, framing.width)
+        columns.append((mean + deviation * wobble, noise, weights, uniform(key, "time")[0], geometry))
+    tensors = (torch.from_numpy(np.array(column, np.float32)) for column in zip(*columns, strict=True))
+    return Batch._make([*tensors, captioned.tokens, captioned.text])

@@ -1,6 +1,10 @@
 """Which device trains, and in which number type."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -24,6 +28,27 @@ class Hardware:
     def fuses_optimizer(self) -> bool:
         return self.device.type == "cuda" or torch.__version__ >= {"mps": "2.5"}.get(self.device.type, "2.4")
 
+    @property
+    def text_window(self) -> int:
+        """How many chunks of text to encode at once. On a CPU, company would change a caption's last bits."""
+        return 1 if self.device.type == "cpu" else 256
+
+    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.pin_memory() if self.device.type == "cuda" and tensor.is_cpu else tensor
+
+    def stream(self, network: torch.nn.Module) -> None:
+        """Leave a frozen network in the host's memory. Each layer comes to the device only while it computes."""
+        for layer in network.modules() if self.device.type != "cpu" else ():
+            if home := dict(layer.named_parameters(recurse=False)):
+                layer.register_forward_pre_hook(partial(_place, home, self.device))
+                layer.register_forward_hook(partial(_place, home, torch.device("cpu")), always_call=True)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if torch.__version__ < "2.5" or (self.device.type == "cuda" and not find_spec("triton")):
+            raise TagloomError("compile needs torch 2.5 or later, and on a GPU also Triton. Turn it off.")
+        import_module("torch._dynamo").config.cache_size_limit = 256  # one for each size of block and bucket
+        return torch.compile(function, dynamic=False)
+
     def loss_scaler(self) -> Any:
         """Keeps fp16 gradients from vanishing. In other types it does nothing."""
         enabled = self.precision == "fp16"
@@ -33,6 +58,7 @@ class Hardware:
 
     def free_bytes(self) -> int | None:
         """None where there is no memory of the card's own to run out of."""
+        self.release_memory()
         return torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else None
 
     def release_memory(self) -> None:
@@ -44,6 +70,10 @@ class Hardware:
         return f"{name} in {self.precision}"
 
 
+def _place(home: dict[str, torch.nn.Parameter], device: torch.device, layer: torch.nn.Module, *_: Any) -> None:
+    layer._parameters.update({name: weight.to(device) for name, weight in home.items()})  # type: ignore[misc]
+
+
 def choose_hardware(settings: TrainSettings) -> Hardware:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     kind = next(kind for kind in present if present[kind]) if settings.device == "auto" else settings.device
@@ -52,6 +82,10 @@ def choose_hardware(settings: TrainSettings) -> Hardware:
             f"This torch finds no {kind.upper()} device. Install a torch for your GPU, or set device auto."
         )
     precision = _best_precision(kind) if settings.precision == "auto" else settings.precision
+    if settings.fused_backward:
+        if precision == "fp16":
+            raise TagloomError("fused_backward needs a card with bf16 (RTX 30 or later). Turn it off.")
+        precision = "bf16"
     if precision == "fp16" and kind != "cuda" and torch.__version__ < {"mps": "2.8", "cpu": "2.4"}[kind]:
         raise TagloomError(f"This torch cannot train in fp16 on {kind.upper()}. Set precision to auto.")
     return Hardware(torch.device(kind), precision)

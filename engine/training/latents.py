@@ -1,23 +1,30 @@
-"""The latent cache. A file's name holds all that its content depends on, so it cannot go stale."""
+"""The cache of latents and masks. A file's name holds all that its content depends on, so it cannot go stale."""
 
+import os
 from collections.abc import Iterator
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from ..ahead import ahead
+from ..cache import trim_cache
 from ..dataset.buckets import fit
-from ..dataset.images import file_digest, load_pixels
+from ..dataset.images import file_digest, load_mask, load_pixels, mask_file
 from ..dataset.survey import THREADS
 from ..errors import TagloomError
 from ..files import cache_folder, publishing
 from ..models.family import Model
-from ..runs.run import Job
+from ..runs.job import Job
+from .hardware import Hardware
 
 View = tuple[int, bool]  # an example's row, and whether it is mirrored
 _VERSION = 1  # raise it when the same file would give other pixels
+_ENCODING_BYTES = 4000  # for each pixel, at the VAE's peak in fp32
 
 
 class LatentCache:
@@ -25,42 +32,85 @@ class LatentCache:
         self._job, self._model = job, model
         self._folder = cache_folder() / "latents" / f"v{_VERSION}-{model.autoencoder_digest()}"
 
-    def _path(self, view: View) -> Path:
-        row, mirrored = view
-        picture, framing = self._job.pictures[row], self._job.framings[row]  # the crop follows from the size
-        return self._folder / f"{picture.digest}-{framing.width}x{framing.height}{'-mirrored' * mirrored}.safetensors"
+    def read(self, view: View) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The latents' mean and deviation, and a mask in 0..1."""
+        stored, (row, mirrored) = load_file(self._path(view)), view
+        mask = np.ones_like(stored["mean"][:1])
+        if self._job.settings.masked_loss:
+            mask *= load_file(self._mask_path(row))["mask"][:, :: -1 if mirrored else 1] / 255
+        return stored["mean"], stored["deviation"], mask
 
-    def read(self, view: View) -> tuple[np.ndarray, np.ndarray]:
-        stored = load_file(self._path(view))
-        return stored["mean"], stored["deviation"]
-
-    def fill(self, device: torch.device) -> Iterator[tuple[int, int]]:
+    def fill(self, hardware: Hardware) -> Iterator[tuple[int, int]]:
         """Encode what is missing, yielding how many of how many are done. With nothing missing, no VAE loads."""
-        chances = [example.flip_p for example in self._job.captions.dataset.examples]
-        views = [(row, mirrored) for row, p in enumerate(chances) for mirrored in {p == 1, p > 0}]
-        missing = [view for path, view in {self._path(view): view for view in views}.items() if not path.exists()]
-        if not missing:
-            return
-        yield 0, len(missing)
-        autoencoder = self._model.load_autoencoder(device)
-        for done, (view, pixels) in enumerate(
-            zip(missing, ahead(self._pixels, missing, THREADS, THREADS), strict=True), 1
-        ):
-            with torch.no_grad():
-                encoded = autoencoder.encode(pixels.to(device).permute(2, 0, 1)[None].contiguous() / 127.5 - 1)
-            mean, deviation = (tensor[0].contiguous().cpu().numpy() for tensor in encoded)
-            if not np.isfinite([mean, deviation]).all():
-                raise TagloomError(
-                    f"{self._job.checkpoint.path}: its VAE gives NaN. Use a checkpoint with a sound VAE."
-                )
-            with publishing(self._path(view)) as scratch:
-                save_file({"mean": mean, "deviation": deviation}, scratch)
-            yield done, len(missing)
+        chances = self._job.flip_chances
+        views = {self._path(v): v for row, p in enumerate(chances) for v in ((row, p == 1), (row, p > 0))}
+        masks = {self._mask_path(row): row for row in range(len(chances) * self._job.settings.masked_loss)}
+        for _ in ahead(self._write_mask, (row for path, row in masks.items() if not _is_whole(path)), THREADS, THREADS):
+            pass
+        if missing := [view for path, view in views.items() if not _is_whole(path)]:
+            yield from self._encode(sorted(missing, key=self._size), hardware)
+        trim_cache({*views, *masks, Path(self._job.checkpoint.path)})
+
+    def _encode(self, views: list[View], hardware: Hardware) -> Iterator[tuple[int, int]]:
+        yield (done := 0), len(views)
+        autoencoder = self._model.load_autoencoder(hardware.device)
+        # One at a time on a CPU: there the others in a batch would change an image's last bits.
+        most = min(max((hardware.free_bytes() or 0) // (2 * _ENCODING_BYTES * self._job.resolution**2), 1), 8)
+        pictures = ahead(self._pixels, views, THREADS, max(THREADS, 2 * most))
+        for _, alike in groupby(views, self._size):
+            while group := list(islice(alike, most)):
+                pixels = torch.stack(list(islice(pictures, len(group)))).to(hardware.device)
+                with torch.no_grad():
+                    encoded = autoencoder.encode(pixels.permute(0, 3, 1, 2).contiguous() / 127.5 - 1)
+                means, deviations = (tensor.contiguous().cpu().numpy() for tensor in encoded)
+                if not np.isfinite([means, deviations]).all():
+                    raise TagloomError(
+                        "its VAE gives NaN", "Use a checkpoint with a sound VAE.", self._job.checkpoint.name
+                    )
+                for view, mean, deviation in zip(group, means, deviations, strict=True):
+                    with publishing(self._path(view)) as scratch:
+                        save_file({"mean": mean, "deviation": deviation}, scratch)
+                yield (done := done + len(group)), len(views)
+
+    def _size(self, view: View) -> tuple[int, int]:
+        return self._job.framings[view[0]][:2]
+
+    def _path(self, view: View) -> Path:
+        (row, mirrored), (width, height) = view, self._size(view)  # the crop follows from the size
+        return self._folder / f"{self._job.pictures[row].digest}-{width}x{height}{'-mirrored' * mirrored}.safetensors"
+
+    def _mask_path(self, row: int) -> Path:
+        name = f"{self._job.pictures[row].mask}-{self._path((row, False)).name}"
+        return cache_folder() / "masks" / f"v{_VERSION}-{self._model.latent_step}" / name
+
+    def _source(self, row: int) -> str:
+        path = self._job.captions.dataset.examples[row].path
+        _check_unchanged(path, path, self._job.pictures[row].digest)
+        return path
 
     def _pixels(self, view: View) -> torch.Tensor:
         row, mirrored = view
-        path = self._job.captions.dataset.examples[row].path
-        if not Path(path).is_file() or file_digest(path) != self._job.pictures[row].digest:
-            raise TagloomError(f"{path}: changed or gone since this run began. Put it back, or start a new run.")
-        pixels = torch.from_numpy(np.array(fit(load_pixels(path), self._job.framings[row])))
+        pixels = torch.from_numpy(np.array(fit(load_pixels(self._source(row)), self._job.framings[row])))
         return pixels.flip(1) if mirrored else pixels
+
+    def _write_mask(self, row: int) -> None:
+        path, framing = self._source(row), self._job.framings[row]
+        _check_unchanged(f"The mask of {path}", mask_file(path), self._job.pictures[row].mask)
+        size = framing.width // self._model.latent_step, framing.height // self._model.latent_step
+        with publishing(self._mask_path(row)) as scratch:
+            save_file({"mask": np.array(fit(load_mask(path), framing).resize(size, Image.Resampling.BOX))}, scratch)
+
+
+def _check_unchanged(title: str, path: str | None, digest: str) -> None:
+    if (file_digest(path) if path and os.path.isfile(path) else "") != digest:
+        raise TagloomError("changed or gone since this run began", "Put it back, or start a new run.", title)
+
+
+def _is_whole(path: Path) -> bool:
+    """It also marks the file as used now."""
+    try:
+        os.utime(path)
+        with safe_open(str(path), "np"):
+            return True
+    except (OSError, SafetensorError):
+        return False

@@ -1,69 +1,69 @@
 """The training loop."""
 
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 from ..errors import TagloomError
-from ..files import publishing
-from ..models.family import Model, open_model
+from ..models.family import open_model
+from ..models.finder import find_checkpoint
 from ..runs.events import EventWriter
-from ..runs.run import Job, Run
-from .batches import batches
-from .hardware import Hardware, choose_hardware
+from ..runs.job import Job
+from ..runs.run import Run, State
+from .batches import Step, steps
+from .hardware import choose_hardware
 from .journal import Journal
 from .latents import LatentCache
-from .memory import needs_checkpointing
-from .metadata import describe_training
-from .state import load_state, prune_states, save_state
+from .outputs import Outputs
+from .state import load_state
 from .step import Trainer
 from .stop import Stop
-
-_STATE_EVERY = 250
+from .tuning import tune
 
 
 def train(run: Run, events: EventWriter, stop: Stop) -> None:
     """Train from the run's latest state until its end or a stop."""
     job, state = run.job(), run.latest_state()
-    settings, hardware = job.settings, choose_hardware(job.settings)
-    if not Path(job.checkpoint.path).exists() or job.checkpoint.digest() != job.checkpoint_digest:
-        raise TagloomError(f"{job.checkpoint.path}: the base model changed or is gone. Put it back, then resume.")
-    model = open_model(job.checkpoint, settings)
+    trainer, cache, logged = load(job, state, events)
+    done = state.step if state else 0
+    coming = tuned_steps(job, trainer, cache, done, events)
+    with closing(Journal(run, job, events, trainer.hardware, done, logged if run.states() else 0)) as journal:
+        outputs = Outputs(run, job, trainer, cache, journal, stop)
+        outputs.check_space(done)
+        outputs.complete(done)
+        stop.wait_for_saves()
+        for number, step in enumerate(coming, done + 1):
+            journal.record(step, trainer.step(step.batches, number))
+            if outputs.after(number):
+                return
+
+
+def load(job: Job, state: State | None, events: EventWriter) -> tuple[Trainer, LatentCache, int]:
+    """The trainer at that state, the filled cache, and how many bytes of captions were logged up to there."""
+    hardware, checkpoint = choose_hardware(job.settings), job.checkpoint
+    if checkpoint.pickle and not Path(checkpoint.path).exists():
+        find_checkpoint(checkpoint.pickle)  # its copy has left the cache
+    if not Path(checkpoint.path).exists() or checkpoint.digest() != job.checkpoint_digest:
+        raise TagloomError("the base model changed or is gone", "Put it back, then resume.", job.settings.model or "")
+    model = open_model(checkpoint, job.settings)
     cache = LatentCache(job, model)
-    for done, total in cache.fill(hardware.device):
+    for done, total in cache.fill(hardware):
         events.count("Encoding images", done, total)
-
-    trainer = _load(job, model, hardware, events)
-    step, details = (state.step, load_state(trainer, state)) if state else (0, {})
-    stop.wait_for_saves()
-    journal = Journal(run, job, events, hardware, step, details["caption_bytes"] if run.states() else 0)
-
-    for prepared in batches(job, cache, step, hardware.device):
-        step += 1
-        journal.record(prepared, trainer.step(prepared.batch.to(hardware.device), step))
-        last, stopping = step == job.last_step, stop.wanted
-        if last or stopping or step % (settings.save_every or _STATE_EVERY) == 0:
-            journal.flush()
-            save_state(trainer, run.state_at(step), {"caption_bytes": journal.logged})
-            prune_states(run, settings.keep_states)
-            if not last and (stopping or settings.save_every):
-                _export(run, job, trainer, step, run.save_at(step))
-        if stopping and not last:
-            return
-    _export(run, job, trainer, step, run.result)
-
-
-def _load(job: Job, model: Model, hardware: Hardware, events: EventWriter) -> Trainer:
     events.count("Loading the model")
     hardware.release_memory()
     trainer = Trainer(model, job.settings, hardware, job.captions.recipe.seed)
-    if checkpointing := needs_checkpointing(job, trainer):
-        model.denoiser.enable_gradient_checkpointing()
-    saving = " with gradient checkpointing" * checkpointing
-    events.write(
-        "note", text=f"{job.checkpoint.family}, {model.schedule['prediction_type']}, on {hardware.describe()}{saving}."
-    )
-    return trainer
+    events.note(f"{checkpoint.family}, {model.schedule['prediction_type']}, on {hardware.describe()}.")
+    if not state:
+        trainer.adapter.begin()
+        trainer.average.update(0)
+    return trainer, cache, load_state(trainer, state)["caption_bytes"] if state else 0
 
 
-def _export(run: Run, job: Job, trainer: Trainer, step: int, path: Path) -> None:
-    with publishing(path) as scratch:
-        trainer.adapter.export(scratch, describe_training(path.stem, job, trainer, step))
+def tuned_steps(job: Job, trainer: Trainer, cache: LatentCache, done: int, events: EventWriter) -> Iterator[Step]:
+    coming = steps(job, cache, done, trainer.hardware, None if job.settings.train_text_encoder else trainer.encode)
+    if not (first := next(coming, None)):
+        return coming
+    for note in tune(trainer, job, first.batches[0], done):
+        events.note(note)
+    return chain([first], coming)

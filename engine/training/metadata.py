@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from ..runs.run import Job
+from ..runs.job import Job
 from .step import Trainer
 
 
@@ -21,16 +21,21 @@ def describe_training(name: str, job: Job, trainer: Trainer, step: int) -> dict[
         "ss_sd_model_name": job.checkpoint.name,
         "ss_steps": step,
         "ss_max_train_steps": job.last_step,
-        "ss_epoch": job.plan.locate(step)[0],
+        "ss_epoch": job.plan.locate(step * settings.accumulation)[0],
         "ss_num_train_images": round(job.captions.multiplies.sum()),
-        "ss_num_batches_per_epoch": job.plan.steps_in(0),
+        "ss_num_batches_per_epoch": job.plan.batches_in(0),
         "ss_batch_size_per_device": settings.batch_size,
         "ss_resolution": (size, size),
         "ss_enable_bucket": True,
         "ss_learning_rate": settings.learning_rate,
-        "ss_lr_scheduler": "constant_with_warmup",
+        "ss_text_encoder_lr": settings.text_encoder_lr,
+        "ss_gradient_accumulation_steps": settings.accumulation,
+        "ss_min_snr_gamma": settings.min_snr_gamma or None,
+        "ss_noise_offset": settings.noise_offset or None,
+        "ss_loss_type": settings.loss.replace("mse", "l2"),
+        "ss_lr_scheduler": settings.schedule.replace("constant", "constant_with_warmup"),
         "ss_lr_warmup_steps": settings.warmup_steps,
-        "ss_optimizer": f"torch.optim.AdamW(weight_decay={settings.weight_decay})",
+        "ss_optimizer": f"{settings.optimizer}(weight_decay={settings.weight_decay})",
         "ss_max_grad_norm": settings.max_grad_norm,
         "ss_mixed_precision": trainer.hardware.precision.replace("fp32", "no"),
         "ss_seed": recipe.seed,
@@ -45,4 +50,7 @@ def describe_training(name: str, job: Job, trainer: Trainer, step: int) -> dict[
             "ss_network_dim": settings.rank,
             "ss_network_alpha": settings.alpha,
         }
+        if settings.conv_rank:
+            alpha = settings.alpha * settings.conv_rank / settings.rank
+            values["ss_network_args"] = json.dumps({"conv_dim": settings.conv_rank, "conv_alpha": alpha})
     return {key: str(value) for key, value in values.items()} | trainer.model.metadata(lora)

@@ -1,11 +1,15 @@
 """The worker process: it takes a run, trains it, and always says how that ended."""
 
+import errno
+import re
 import sys
 import traceback
 from pathlib import Path
 
+from ..cache import using_cache
 from ..errors import TagloomError
 from ..files import remove_unfinished
+from ..runs.changes import describe_changes
 from ..runs.events import EventWriter
 from ..runs.run import Run
 from ..runs.worker import LOCK_PATIENCE
@@ -15,8 +19,9 @@ from .stop import Stop
 def work(folder: Path, starter: int) -> int:
     """Returns the exit code."""
     run = Run(folder)
-    with run.lock(LOCK_PATIENCE):
+    with run.lock(LOCK_PATIENCE), using_cache():
         remove_unfinished(folder)
+        resumed = run.events.exists()
         events = EventWriter(run.events)
         events.write("started")
 
@@ -27,6 +32,8 @@ def work(folder: Path, starter: int) -> int:
         stop = Stop(run, starter, report_end)
         try:
             if not run.result.exists():
+                for change in describe_changes(run) if resumed else ():
+                    events.note(change)
                 from .loop import train  # late, so that a broken torch is reported like any other failure
 
                 train(run, events, stop)
@@ -44,7 +51,11 @@ def _explain(error: Exception, run: Run) -> str:
     if isinstance(error, TagloomError):
         return str(error)
     if isinstance(error, MemoryError) or "out of memory" in cause.lower():
-        return "Out of memory. Start a new run with a lower batch_size or resolution, or gradient_checkpointing on."
+        return f"Out of memory. {run.job().memory_advice}"
+    if getattr(error, "errno", None) == errno.ENOSPC or re.search(
+        "no space left|StorageFull|not enough space", cause, re.I
+    ):
+        return "The disk is full. The last saved state is whole: make room, then resume the run."
     if isinstance(error, ImportError) or "Failed to import" in cause:
         return (
             f"A library that training needs does not load ({cause}). Install a diffusers that fits the torch and "

@@ -1,32 +1,30 @@
 """Saving and restoring all that a run needs to go on: safetensors and JSON, never pickle."""
 
 import json
-import shutil
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from ..errors import TagloomError
-from ..files import publishing
+from ..files import discard, publishing
 from ..runs.run import Run, State
+from .optimizers import STATE_BYTES, read_state, write_state
 from .step import Trainer
 
 
 def save_state(trainer: Trainer, state: State, details: dict[str, Any]) -> None:
-    parameters = trainer.adapter.parameters
-    if not torch.stack([parameter.isfinite().all() for parameter in parameters.values()]).all():
+    if not torch.stack([leaf.isfinite().all() for leaf in trainer.adapter.leaves]).all():
         raise diverged(state.step)
     with publishing(state.folder) as scratch:
         scratch.mkdir()
-        save_file({name: weight.detach().cpu() for name, weight in parameters.items()}, scratch / "weights.safetensors")
-        moments = {
-            f"{name}/{key}": value.cpu()
-            for name, weight in parameters.items()
-            for key, value in trainer.optimizer.state[weight].items()
-        }
+        for name, weights in _weights(trainer).items():
+            save_file({key: weight.detach().cpu() for key, weight in weights.items()}, scratch / name)
+        moments, numbers = read_state(trainer.updater.owners)
         save_file(moments, scratch / "optimizer.safetensors")
-        stored = details | {"scaler": trainer.scaler.state_dict()}
+        stored = details | {"scaler": trainer.updater.scaler.state_dict(), "optimizer": numbers}
         (scratch / "state.json").write_text(json.dumps(stored), encoding="utf-8")
 
 
@@ -34,28 +32,35 @@ def load_state(trainer: Trainer, state: State) -> dict[str, Any]:
     """Returns the details that were saved with it."""
     if not state.folder.is_dir():
         raise TagloomError(f"{state.folder}: this state is gone. Put it back, or train from the start.")
-    parameters = trainer.adapter.parameters
-    weights = load_file(state.folder / "weights.safetensors")
-    with torch.no_grad():
-        for name, parameter in parameters.items():
-            parameter.copy_(weights[name])
-    numbers = {name: number for number, name in enumerate(parameters)}
-    moments: dict[int, dict[str, torch.Tensor]] = {}
-    for entry, value in load_file(state.folder / "optimizer.safetensors").items():
-        name, key = entry.split("/")
-        # A copy: the file is mapped into memory, and Windows would refuse to prune it.
-        moments.setdefault(numbers[name], {})[key] = value.clone()
-    trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": moments})
-    stored = json.loads((state.folder / "state.json").read_bytes())
+    try:
+        stored = json.loads((state.folder / "state.json").read_bytes())
+        for name, weights in _weights(trainer).items():
+            saved = load_file(state.folder / name)
+            for key, weight in weights.items():
+                weight.data.copy_(saved[key])
+        moments = load_file(state.folder / "optimizer.safetensors")
+    except (OSError, ValueError, KeyError, SafetensorError):
+        raise TagloomError("damaged", "Remove this folder to go on from the state before it.", state.folder) from None
+    write_state(trainer.updater.owners, moments | stored.get("optimizer", {}))
     if stored["scaler"]:
-        trainer.scaler.load_state_dict(stored["scaler"])
+        trainer.updater.scaler.load_state_dict(stored["scaler"])
     return stored
 
 
+def _weights(trainer: Trainer) -> dict[str, Mapping[str, torch.Tensor]]:
+    files = {"weights.safetensors": trainer.adapter.parameters, "average.safetensors": trainer.average.weights}
+    return {name: weights for name, weights in files.items() if weights}  # type: ignore[misc]
+
+
+def state_bytes(trainer: Trainer) -> int:
+    beside = STATE_BYTES[trainer.settings.optimizer] + 4 * bool(trainer.average.weights)
+    return sum(leaf.numel() * (leaf.element_size() + beside) for leaf in trainer.adapter.leaves)
+
+
 def prune_states(run: Run, keep: int) -> None:
-    """A chain continues from a finished run's last state, which is always kept."""
     for state in run.states()[:-keep]:
-        shutil.rmtree(state.folder, ignore_errors=True)
+        if not state.chain_mark.exists():
+            discard(state.folder)
 
 
 def diverged(step: int) -> TagloomError:

@@ -1,47 +1,84 @@
 """One training step. It takes plain tensors, returns one, and never waits for the device."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..models.family import Model
+from ..models.family import Conditioning, Model
 from ..settings import TrainSettings
 from .adapters import ADAPTERS
-from .batches import Batch
+from .average import Average
+from .batch import Batch, Shape
 from .hardware import Hardware
 from .objectives import make_objective
+from .updaters import FusedUpdater, Updater, WholeUpdater
 
 
 class Trainer:
     def __init__(self, model: Model, settings: TrainSettings, hardware: Hardware, seed: int) -> None:
         self.model, self.settings, self.hardware = model, settings, hardware
-        self.objective = make_objective(model.schedule, hardware.device)
+        self.objective = make_objective(model.schedule, settings, hardware.device)
         self.adapter = ADAPTERS[settings.mode](model, settings, hardware, seed)
-        self.parameters = list(self.adapter.parameters.values())
-        self.optimizer = torch.optim.AdamW(
-            self.parameters, weight_decay=settings.weight_decay, fused=hardware.fuses_optimizer or None
-        )
-        self.scaler = hardware.loss_scaler()
+        updater = FusedUpdater if settings.fused_backward else WholeUpdater
+        self.updater: Updater = updater(self.adapter, settings, hardware, seed)
+        self.average = Average(self.adapter.parameters, settings.ema_decay)
+        self.images_at_once = settings.batch_size  # larger batches are split
+        self.replays: dict[Shape, Callable[[Batch], Tensor]] = {}  # each stands in for `run_pass`
+
+    def step(self, batches: Sequence[Batch], number: int) -> Tensor:
+        """Train the `number`-th step, counting from 1. The loss stays on the device."""
+        self.updater.begin(number)
+        parts = [part for batch in batches for part in batch.split(self.images_at_once)]
+        first, *others = [self.replays.get(part.shape, self.run_pass)(part) for part in parts]
+        if not self._updates_in_pass:
+            self.updater.update()
+        self.average.update(number)
+        return sum(others, first)
+
+    def run_pass(self, batch: Batch) -> Tensor:
+        """Forward and backward. Where that is the whole step, the update follows here, to be replayed with it."""
+        with self.adapter.bound():
+            loss = self.loss(batch.to(self.hardware.device))
+            self.updater.scaler.scale(loss).backward()
+        if self._updates_in_pass:
+            self.updater.update()
+        return loss.detach()
+
+    @property
+    def _updates_in_pass(self) -> bool:
+        return self.updater.replayable and self.settings.accumulation * self.settings.batch_size == self.images_at_once
 
     def loss(self, batch: Batch) -> Tensor:
-        noisy, time, target = self.objective.pose(batch.latents, batch.noise, batch.levels)
-        with self.adapter.computing():
-            conditioning = self.model.encode_text(batch.tokens)
-            prediction = self.model.predict(noisy.to(self.hardware.dtype), time, conditioning, batch.geometry)
-        losses = functional.mse_loss(prediction.float(), target, reduction="none").flatten(1).mean(1)
-        return (losses * batch.loss_scales).mean()
+        task = self.objective.pose(batch.latents, batch.noise, batch.levels)
+        prediction = self.predict(task.noisy, task.time, batch.text or self.encode(batch.tokens), batch.geometry)
+        if self.settings.loss == "huber":  # doubled, so that small errors count as they do in mse
+            errors = 2 * functional.huber_loss(
+                prediction, task.target, reduction="none", delta=self.settings.huber_delta
+            )
+        else:
+            errors = functional.mse_loss(prediction, task.target, reduction="none")
+        return ((errors * batch.weights).flatten(1).mean(1) * task.weights).sum()
 
-    def step(self, batch: Batch, number: int) -> Tensor:
-        """Train the `number`-th step, counting from 1. The loss stays on the device."""
-        settings = self.settings
-        for group in self.optimizer.param_groups:
-            group["lr"] = (settings.learning_rate or 0) * min(1, number / max(settings.warmup_steps, 1))
-        loss = self.loss(batch)
-        self.scaler.scale(loss).backward()
-        if settings.max_grad_norm:
-            self.scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self.parameters, settings.max_grad_norm)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return loss.detach()
+    def encode(self, tokens: Tensor) -> Conditioning:
+        with self._autocast() if self.settings.train_text_encoder else nullcontext():
+            return self.model.encode_text(tokens.to(self.hardware.device))
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Conditioning, geometry: Tensor) -> Tensor:
+        with self._autocast():
+            return self.model.predict(noisy.to(self.hardware.dtype), time, text, geometry).float()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """With the weights that a save would hold. Nothing within this changes the training."""
+        with torch.no_grad(), self.average.applied(), self.adapter.bound():
+            yield
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        """Only where it is needed: a LoRA's frozen weights are in the compute type, and it would only add casts."""
+        return (
+            torch.autocast(self.hardware.device.type, self.hardware.dtype) if self.adapter.autocasts else nullcontext()
+        )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import CLIPTextConfig, CLIPTextModelWithProjection
@@ -39,7 +40,8 @@ class ClipEncoder(nn.Module):
         ends = ~filled & filled.roll(1, dims=1)
         ids = ids.masked_fill(~filled, self.pad).masked_fill(ends, END)
         text = self.text_model
-        x = text.embeddings.token_embedding(ids) + text.embeddings.position_embedding.weight
+        positions = torch.arange(ids.shape[1], device=ids.device)
+        x = text.embeddings.token_embedding(ids) + text.embeddings.position_embedding(positions)
         for number, layer in enumerate(text.encoder.layers, 1):
             x = x + _attend(layer.self_attn, layer.layer_norm1(x))
             x = x + layer.mlp(layer.layer_norm2(x))

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
 from ...captions.limit import NO_TOKEN
 from ...errors import TagloomError
 from ...settings import TrainSettings
 from ..checkpoint import Checkpoint
+from .attention import FUSED, PARTS, fuse
 from .clip import ClipEncoder
 from .keys import unet_key
 from .variants import VARIANTS, Encoder, whole_depth
@@ -28,14 +31,19 @@ class Vae:
         latents, scale = self.network.encode(pixels).latent_dist, self.network.config.scaling_factor
         return latents.mean * scale, latents.std * scale
 
+    def decode(self, latents: Tensor, tile: int) -> Tensor:
+        self.network.enable_tiling()
+        self.network.tile_sample_min_size, self.network.tile_latent_min_size = tile, tile // 8
+        return self.network.decode(latents / self.network.config.scaling_factor).sample
+
 
 class StableDiffusion:
     denoiser: UNet2DConditionModel
     text_encoders: Mapping[str, nn.Module]
+    latent_channels, latent_step = 4, 8
 
     def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
         self.checkpoint, self.variant = checkpoint, VARIANTS[checkpoint.family]
-        self.activation_bytes = self.variant.activation_bytes
         self.clip_skip = max(settings.clip_skip, self.variant.clip_skip)
         with torch.device("meta"):
             self.denoiser = UNet2DConditionModel.from_config(checkpoint.configs["unet"])
@@ -44,7 +52,11 @@ class StableDiffusion:
         self._own_prediction = checkpoint.configs["scheduler"].get("prediction_type") or self._guess_prediction()
         prediction = self._own_prediction if settings.prediction == "auto" else settings.prediction
         self.schedule = checkpoint.configs["scheduler"] | {"prediction_type": prediction}
+        if settings.zero_terminal_snr is not None:
+            self.schedule["rescale_betas_zero_snr"] = settings.zero_terminal_snr
         if prediction == "epsilon":
+            if settings.zero_terminal_snr:
+                raise TagloomError("zero_terminal_snr needs a model that predicts v. Turn it off, or set prediction.")
             self.schedule["rescale_betas_zero_snr"] = False  # pure noise says nothing to a model that predicts noise
 
     def _clip(self, encoder: Encoder) -> ClipEncoder:
@@ -72,10 +84,22 @@ class StableDiffusion:
         self._fill(network, "vae", device, torch.float32)  # SDXL's VAE overflows in half precision
         return Vae(network.eval())
 
-    def load(self, device: torch.device, denoiser_dtype: torch.dtype, text_dtype: torch.dtype) -> None:
-        self._fill(self.denoiser, "unet", device, denoiser_dtype)
+    def load_denoiser(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._fill(self.denoiser, "unet", device, dtype)
+
+    def load_text_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
         for part, encoder in self.text_encoders.items():
-            self._fill(encoder, part, device, text_dtype)
+            self._fill(encoder, part, device, dtype)
+
+    def blocks(self) -> list[nn.Module]:
+        return [
+            module for module in self.denoiser.modules() if isinstance(module, ResnetBlock2D | BasicTransformerBlock)
+        ]
+
+    def fuse_projections(self) -> None:
+        for block in self.blocks():
+            if isinstance(block, BasicTransformerBlock):
+                fuse(block.attn1)
 
     def _fill(self, network: nn.Module, part: str, device: torch.device, dtype: torch.dtype) -> None:
         expected = network.state_dict()
@@ -111,12 +135,13 @@ class StableDiffusion:
             return_dict=False,
         )[0]
 
-    def lora_targets(self, text: bool) -> dict[str, tuple[nn.Module, str]]:
+    def lora_targets(self, text: bool, convolutions: bool = False) -> dict[str, tuple[nn.Module, str]]:
         """kohya's choice of layers, and its names: single-file ones for SDXL, diffusers' for the others."""
         targets = {}
-        for path in _layers(self.denoiser, ".attentions."):
-            name = unet_key(self.checkpoint.configs["unet"], path) if self.checkpoint.family == "sdxl" else path
-            targets[f"lora_unet.{name}"] = (self.denoiser, path)
+        for path in _layers(self.denoiser, ".attentions.", *(".resnets.", "samplers.") * convolutions):
+            for own in [path.replace(FUSED, part) for part in PARTS] if path.endswith(FUSED) else [path]:
+                name = unet_key(self.checkpoint.configs["unet"], own) if self.checkpoint.family == "sdxl" else own
+                targets[f"lora_unet.{name}"] = (self.denoiser, path)
         for encoder in self.variant.encoders if text else ():
             network = self.text_encoders[encoder.part]
             targets |= {f"{encoder.lora_prefix}.{path}": (network, path) for path in _layers(network, ".layers.")}
@@ -140,14 +165,16 @@ class StableDiffusion:
         networks = {"unet": self.denoiser, **(self.text_encoders if text else {})}
         prediction = self.schedule["prediction_type"]
         markers = None
-        if prediction != self._own_prediction or Path(self.checkpoint.path).is_dir():
-            wanted = {"v_pred": prediction == "v_prediction", "ztsnr": self.schedule.get("rescale_betas_zero_snr")}
+        own, zero = (
+            bool(c.get("rescale_betas_zero_snr")) for c in (self.checkpoint.configs["scheduler"], self.schedule)
+        )
+        if (prediction, zero) != (self._own_prediction, own) or Path(self.checkpoint.path).is_dir():
+            wanted = {"v_pred": prediction == "v_prediction", "ztsnr": zero}
             markers = {marker for marker, present in wanted.items() if present}
         trained = {part: network.state_dict() for part, network in networks.items()}
         write_single_file(self.checkpoint, trained, markers, path, metadata)
 
 
-def _layers(network: nn.Module, within: str) -> list[str]:
-    return [
-        path for path, layer in network.named_modules() if within in path and isinstance(layer, nn.Linear | nn.Conv2d)
-    ]
+def _layers(network: nn.Module, *within: str) -> list[str]:
+    layers = (path for path, layer in network.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d))
+    return [path for path in layers if any(part in path for part in within)]

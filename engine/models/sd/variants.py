@@ -27,24 +27,23 @@ class Variant:
     clip_skip: int  # the least
     kohya_name: str
     spec_name: str
-    activation_bytes: int  # kept for the backward pass, per pixel: counted on a 16-bit LoRA step
 
 
 VARIANTS = {
     "sd15": Variant(
         (Encoder("text_encoder", "cond_stage_model.transformer.", "lora_te"),),
-        512, 0.18215, 1, "sd_v1", "stable-diffusion-v1", 3600,
+        512, 0.18215, 1, "sd_v1", "stable-diffusion-v1",
     ),
     "sd2": Variant(
         (Encoder("text_encoder", "cond_stage_model.model.", "lora_te", open_clip=True),),
-        768, 0.18215, 2, "sd_v2", "stable-diffusion-v2-512", 3600,
+        768, 0.18215, 2, "sd_v2", "stable-diffusion-v2-512",
     ),
     "sdxl": Variant(
         (
             Encoder("text_encoder", "conditioner.embedders.0.transformer.", "lora_te1"),
             Encoder("text_encoder_2", "conditioner.embedders.1.model.", "lora_te2", open_clip=True, pooled=True),
         ),
-        1024, 0.13025, 2, "sdxl_base_v1-0", "stable-diffusion-xl-v1-base", 6500,
+        1024, 0.13025, 2, "sdxl_base_v1-0", "stable-diffusion-xl-v1-base",
     ),
 }  # fmt: skip
 
@@ -80,6 +79,7 @@ def vae_config(family: str, widths: Sequence[int], resnets: int) -> Config:
         "down_block_types": ["DownEncoderBlock2D"] * len(widths),
         "up_block_types": ["UpDecoderBlock2D"] * len(widths),
         "latent_channels": 4,
+        **({"norm_num_groups": 1} if widths[0] < 32 else {}),  # the demo model is narrower than the usual 32 groups
         "scaling_factor": VARIANTS[family].latent_scale,
     }
 

@@ -1,0 +1,58 @@
+"""The demo's dataset, and how the demo trains on it."""
+
+from itertools import product
+from pathlib import Path
+
+from .shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
+
+FAMILIES = ("sd15", "sd2", "sdxl")
+CONCEPT = "a zib"  # a cross, which the demo model has never seen
+PROMPTS = (
+    f"{CONCEPT}, red, large, white background",
+    f"{CONCEPT}, yellow, large, black background",
+    f"{CONCEPT}, blue, large, white background",
+    "a circle, green, large, black background",
+)
+SETTINGS = {
+    "shuffle_tags": True,
+    "keep_tags": 1,
+    "steps": 200,
+    "batch_size": 4,
+    "rank": 8,
+    "learning_rate": 3e-3,
+    "sample_prompts": "\n".join(PROMPTS),
+    "sample_cfg": 2,
+    "log_captions": True,
+}
+BLANK_SETTINGS = {"steps": 60, "batch_size": 2, "rank": 4, "samples": False}  # for the models with random weights
+_FORMATS = {"square": (128, 128), "wide": (160, 104), "tall": (104, 160)}
+
+
+def write_dataset(folder: Path) -> None:
+    write_shapes(folder)
+    write_concept(folder / "zib")
+
+
+def write_shapes(folder: Path) -> None:
+    """Twelve known shapes, captioned in all three ways: text files, weighted YAML and file names."""
+    folder.mkdir(parents=True)
+    for number, (shape, colour) in enumerate(product(SHAPES[:3], list(COLOURS)[:4])):
+        layout, size = list(_FORMATS.items())[number % 3]
+        scene = Scene(shape, colour, "large" if number % 4 < 2 else "small", GROUNDS[number % 2])
+        main, tags, stem = f"a {shape}", [*scene.tags, f"{layout} picture"], f"{colour}_{shape}"
+        if shape == "circle":
+            (folder / f"{stem}.txt").write_text(", ".join([main, *tags]) + "\n", encoding="utf-8")
+        elif shape == "square":
+            entries = "".join(f"  - tag: {tag}\n    weight: {w}\n" for tag, w in zip(tags, (4, 2, 1, 0.3), strict=True))
+            (folder / f"{stem}.yaml").write_text(f"main_prompt: {main}\ntags:\n{entries}", encoding="utf-8")
+        else:
+            stem = ", ".join([main, *tags]) + "_001"
+        scene.draw(*size).save(folder / f"{stem}.png")
+
+
+def write_concept(folder: Path) -> None:
+    folder.mkdir(parents=True)
+    for number, look in enumerate(product(COLOURS, RADII, GROUNDS), 1):
+        scene = Scene("cross", *look)
+        scene.draw(128, 128).save(folder / f"{number:02d}.png")
+        (folder / f"{number:02d}.txt").write_text(", ".join([CONCEPT, *scene.tags]) + "\n", encoding="utf-8")

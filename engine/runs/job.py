@@ -1,0 +1,102 @@
+"""What a run trains."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ..dataset.buckets import Framing
+from ..dataset.caption_set import CaptionSet
+from ..dataset.check import Check
+from ..dataset.images import Picture
+from ..dataset.plan import Plan
+from ..models.checkpoint import Checkpoint
+from ..settings import TrainSettings
+
+if TYPE_CHECKING:
+    from .run import State
+
+
+@dataclass(frozen=True)
+class Job:
+    """With every default resolved. The captions are a copy, so later edits do not reach it."""
+
+    settings: TrainSettings
+    checkpoint: Checkpoint
+    checkpoint_digest: str
+    captions: CaptionSet
+    pictures: tuple[Picture, ...]
+    last_step: int
+    start: "State | None" = None  # another run's state that this one continues
+
+    @cached_property
+    def check(self) -> Check:
+        return Check(
+            self.captions, self.pictures, self.resolution, self.settings.batch_size, self.settings.accumulation
+        )
+
+    @property
+    def resolution(self) -> int:
+        return self.settings.resolution
+
+    @property
+    def framings(self) -> list[Framing]:
+        return self.check.framings
+
+    @property
+    def plan(self) -> Plan:
+        return self.check.plan
+
+    @property
+    def first_step(self) -> int:
+        return self.start.step if self.start else 0
+
+    @cached_property
+    def held_out(self) -> list[int]:
+        """The rows of the validation images. They alone are in a job and never drawn."""
+        return [row for row, example in enumerate(self.captions.dataset.examples) if not example.multiply]
+
+    @cached_property
+    def flip_chances(self) -> list[float]:
+        return [self.settings.flip_p if e.flip_p is None else e.flip_p for e in self.captions.dataset.examples]
+
+    @cached_property
+    def sample_prompts(self) -> list[str]:
+        if self.settings.prompts:
+            return self.settings.prompts
+        first = min(self.captions.dataset.examples, key=lambda e: (e.caption.regularises, not e.multiply))
+        return [next(self.captions.only([first._replace(multiply=1)]).without_dropout().preview()).caption]
+
+    @property
+    def memory_advice(self) -> str:
+        """The settings that need less memory, with those first that change the result least."""
+        settings, lora = self.settings, self.settings.mode == "lora"
+        images = settings.batch_size * settings.accumulation
+        advice = {
+            f"batch_size 1 with accumulation {images}": settings.batch_size > 1 and not settings.fused_backward,
+            "batch_size 1": settings.batch_size > 1 and settings.fused_backward,
+            "gradient_checkpointing on": not settings.gradient_checkpointing,
+            "cuda_graphs off": lora and settings.cuda_graphs is not False,
+            "optimizer adafactor with fused_backward": not lora and not settings.fused_backward,
+            "ema_decay 0": settings.ema_decay,
+            "train_text_encoder off": settings.train_text_encoder,
+            f"rank {settings.rank // 2}": lora and settings.rank > 8,
+            f"resolution {max(self.resolution * 3 // 256 * 64, 64)}": True,
+        }
+        listed = "; ".join(text for text, applies in advice.items() if applies)
+        return f"Close other programs that use the card, or start a new run with some of these: {listed}."
+
+    def describe_length(self) -> str:
+        steps, size = self.last_step - self.first_step, self.settings.accumulation
+        epochs = steps * size / max(self.plan.batches_in(0), 1)
+        held = f" {len(self.held_out)} images are held out for validation." * bool(self.held_out)
+        return f"{steps} steps, about {epochs:.3g} epochs, at a learning rate of {self.settings.learning_rate:g}.{held}"
+
+    def header(self) -> dict[str, Any]:
+        return {
+            "settings": asdict(self.settings),
+            "recipe": self.captions.recipe.to_json(),
+            "last_step": self.last_step,
+            "start": self.start and str(self.start.folder),
+            "checkpoint_digest": self.checkpoint_digest,
+            "checkpoint": asdict(self.checkpoint),
+        }

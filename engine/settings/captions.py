@@ -1,0 +1,99 @@
+"""The settings of datasets and of the recipe's steps."""
+
+import codecs
+from dataclasses import dataclass
+
+from ..errors import TagloomError
+from ..files import DEFAULT_ENCODING
+from .definition import Group, setting
+
+CHUNK_TOKENS = 75
+
+
+@dataclass(frozen=True)
+class DatasetSettings(Group):
+    data: str | None = setting(
+        None, "A folder of images and captions, a kohya dataset TOML, or a JSON, JSONL or CSV list."
+    )
+    caption_encoding: str = setting(DEFAULT_ENCODING, "The encoding of caption files that are not Unicode.")
+    caption_separator: str | None = setting(None, "What separates tags in caption files, in place of commas.")
+    skip_bad_files: bool = setting(False, "Leave out images that are broken or have a broken caption.")
+    regularisation_data: str | None = setting(
+        None, "A second dataset that shows the class without your subject. It is drawn as often as the first."
+    )
+    regularisation_weight: float = setting(1.0, "How much a regularisation image counts.", 0, 1000)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            b"a".decode(self.caption_encoding, "replace")
+        except (LookupError, ValueError):
+            raise TagloomError(
+                f"caption_encoding cannot be '{self.caption_encoding}'. Use a name such as gbk or shift_jis."
+            ) from None
+        object.__setattr__(self, "caption_encoding", codecs.lookup(self.caption_encoding).name)
+
+
+@dataclass(frozen=True)
+class SeedSettings(Group):
+    seed: int = setting(0, "Decides tag orders, batches and noise. The same seed gives the same run.", 0, 2**53 - 1)
+
+
+@dataclass(frozen=True)
+class VariantSettings(Group):
+    one_line: bool = setting(False, "Draw one line of a caption file each time, in place of all lines.")
+    wildcards: bool = setting(False, "Draw one of the choices in {a|b} each time.")
+
+
+@dataclass(frozen=True)
+class RuleSettings(Group):
+    trigger: str | None = setting(None, "A word or phrase to put first in every caption.")
+    remove_tags: str | None = setting(None, "Tags to leave out, such as: watermark, * username. A * matches any text.")
+    rename_tags: str | None = setting(None, "Tags to rename, such as: 1girl -> woman, * smile -> smile.")
+    tag_weights: str | None = setting(None, "Weights for the shuffle, such as: smile: 2, * background: 0.3.")
+    underscores_to_spaces: bool = setting(False, "Teach long_hair as long hair. Emoticons such as ^_^ stay.")
+
+
+@dataclass(frozen=True)
+class TagDropoutSettings(Group):
+    tag_dropout: float = setting(0.0, "The chance of leaving out each tag. The main prompt and kept tags stay.", 0, 1)
+
+
+@dataclass(frozen=True)
+class CaptionDropoutSettings(Group):
+    caption_dropout: float = setting(0.0, "The chance of training an image with an empty caption.", 0, 1)
+
+
+@dataclass(frozen=True)
+class ShuffleSettings(Group):
+    shuffle_tags: bool = setting(False, "Put the tags in a new random order in every epoch.")
+    keep_tags: int = setting(0, "How many tags after the main prompt stay in place.", 0, 2000)
+    weighted_shuffle: bool = setting(True, "Order the tags of YAML captions by weight, anew in every epoch.")
+
+
+@dataclass(frozen=True)
+class LimitSettings(Group):
+    max_tokens: int = setting(CHUNK_TOKENS, "The token limit: up to 75, or 150, 225 or 300 in chunks of 75.", 1, 300)
+    truncate: str = setting(
+        "whole_tags",
+        "End before the first tag that does not fit, or hard at the limit.",
+        choices=("whole_tags", "hard"),
+    )
+    balanced_order: bool = setting(False, "Let the tags of too long a caption take turns, so that each is soon seen.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_tokens > CHUNK_TOKENS and self.max_tokens % CHUNK_TOKENS:
+            raise TagloomError(f"max_tokens cannot be '{self.max_tokens}'. Use 1 to 75, or 150, 225 or 300.")
+
+
+RECIPE_GROUPS = (
+    SeedSettings,
+    VariantSettings,
+    RuleSettings,
+    TagDropoutSettings,
+    ShuffleSettings,
+    LimitSettings,
+    CaptionDropoutSettings,
+)
+CAPTION_GROUPS = (DatasetSettings, *RECIPE_GROUPS)

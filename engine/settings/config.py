@@ -1,0 +1,49 @@
+"""The YAML file of settings that the command line and the tab share."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..errors import suggestion
+from ..files import read_text
+from ..yaml_text import Node, YamlFile, tidy
+from . import SETTINGS, Setting
+
+OUT = Setting("out", str, None, "A new folder for the run. The result is named after it.")
+EPOCH = Setting("epoch", int, 0, "The first epoch to show. Epochs count from 0.", 0, 10**12)
+JSON = Setting("json", bool, False, "Print JSON, one object a line.")
+CSV = Setting("csv", str, None, "Write the whole table to this new file too.")
+_KNOWN = SETTINGS | {setting.name: setting for setting in (OUT, EPOCH, JSON, CSV)}
+_LISTS = ("remove_tags", "rename_tags", "tag_weights", "sample_prompts")
+
+
+def config_text(values: Mapping[str, Any]) -> str:
+    """The settings among `values` that differ from their defaults."""
+    parsed = {name: setting.parse(values[name]) for name, setting in SETTINGS.items() if name in values}
+    changed = {name: value for name, value in parsed.items() if value != SETTINGS[name].default}
+    return yaml.safe_dump(changed, sort_keys=False, allow_unicode=True, width=10**6) if changed else ""
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    file = YamlFile(str(path), tidy(read_text(path)))
+    values = {}
+    for key, node in file.mapping().items():
+        name = key.lower().replace("-", "_")
+        if name not in _KNOWN:
+            raise file.error(node.line, f"unknown setting '{key}'", suggestion(name, _KNOWN))
+        if name in _LISTS:
+            node = Node(_as_lines(file, key, node), node.line)
+        values[name] = file.parse(key, node, _KNOWN[name].parse) if node.value else _KNOWN[name].default
+    return values
+
+
+def _as_lines(file: YamlFile, key: str, node: Node) -> str:
+    """Tag rules may be written as YAML lists or mappings."""
+    if isinstance(node.value, list):
+        return "\n".join(_as_lines(file, key, item) for item in node.value)
+    if isinstance(node.value, dict):
+        link = " -> " if "rename" in key else ": "
+        return "\n".join(name + link + file.scalar(key, item) for name, item in node.value.items())
+    return node.value

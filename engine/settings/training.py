@@ -1,0 +1,197 @@
+"""The settings of training. Stored runs lack those that came later, so a new one's default must change nothing."""
+
+import re
+from dataclasses import dataclass
+
+from ..errors import TagloomError
+from .definition import Group, setting
+
+DEFAULT_STEPS, DEFAULT_INTERVAL, MAX_PROMPTS = 1000, 250, 16
+
+
+@dataclass(frozen=True)
+class BasicSettings(Group):
+    model: str | None = setting(None, "A checkpoint file, a diffusers folder or a Hugging Face name.")
+    mode: str = setting(
+        None,
+        "Train a small LoRA, or fine-tune the full model. Default: lora, unless the preset is full.",
+        choices=("lora", "full"),
+    )
+    preset: str = setting(
+        "none",
+        "Usual values for a character LoRA, a style LoRA or a full fine-tune. What you set yourself wins.",
+        choices=("none", "character", "style", "full"),
+    )
+    steps: int | None = setting(
+        None, f"Stop after this many steps. Default: {DEFAULT_STEPS}, unless epochs is set.", 1, 10**9
+    )
+    epochs: int | None = setting(None, "Stop after this many passes over the images.", 1, 10**6)
+    batch_size: int = setting(1, "Images per batch.", 1, 4096)
+    resolution: int = setting(None, "Images are scaled to about this size squared. Default: the model's own.", 64, 4096)
+    train_text_encoder: bool = setting(False, "Train the text encoders too.")
+    clip_skip: int = setting(1, "Read the text encoder's n-th last layer. SD 2 and SDXL use at least 2.", 1, 12)
+    prediction: str = setting(
+        "auto",
+        "What the model predicts. auto takes it from the checkpoint.",
+        choices=("auto", "epsilon", "v_prediction"),
+    )
+
+
+@dataclass(frozen=True)
+class LoraSettings(Group):
+    rank: int = setting(
+        None, "The LoRA's size. Higher holds more detail in a larger file. Default: the preset's, or 16.", 1, 1024
+    )
+    alpha: float = setting(
+        None, "The LoRA is scaled by alpha / rank. Default: the rank, or half of it in a preset.", 0.001, 4096
+    )
+    conv_rank: int = setting(0, "Adapt the convolutions too (LoCon), at this rank. 0 leaves them alone.", 0, 1024)
+    dora: bool = setting(False, "Learn each weight's length apart from its direction (DoRA). Steps take longer.")
+    lora_plus: float = setting(1.0, "The up factors learn this many times faster (LoRA+). Its paper uses 16.", 1, 256)
+    initial_lora: str | None = setting(None, "A LoRA file to start from. It is not changed.")
+
+
+@dataclass(frozen=True)
+class OptimizerSettings(Group):
+    optimizer: str = setting(
+        None,
+        "Default: the preset's, or adamw. adamw8bit needs bitsandbytes, and prodigy needs prodigyopt.",
+        choices=("adamw", "adamw8bit", "adafactor", "prodigy"),
+    )
+    learning_rate: float = setting(
+        None, "Default: the preset's, or 1e-4 for a LoRA and 5e-6 for a full fine-tune. For prodigy, 1.", 0, 1
+    )
+    text_encoder_lr: float | None = setting(None, "The text encoders' learning rate. Default: learning_rate.", 0, 1)
+    schedule: str = setting(
+        "constant",
+        "After the warm-up, the learning rate stays, or falls to 0 at total_steps.",
+        choices=("constant", "linear", "cosine"),
+    )
+    warmup_steps: int = setting(10, "The learning rate rises over this many steps.", 0, 10**6)
+    total_steps: int | None = setting(
+        None, "Where a falling schedule ends. Set it to train in parts. Default: the run's last step.", 1, 10**9
+    )
+    accumulation: int = setting(1, "Batches per step. They count as one larger batch.", 1, 1024)
+    weight_decay: float = setting(0.01, "Pulls the trained weights towards 0.", 0, 1)
+    max_grad_norm: float = setting(1.0, "Clip gradients to this length. 0 turns clipping off.", 0, 1000)
+    ema_decay: float = setting(0.0, "Save a moving average of the weights, such as 0.999. 0 turns it off.", 0, 0.99999)
+    fused_backward: bool = setting(
+        None,
+        "Fine-tune in little memory: bf16 weights, each updated at once, unclipped. Default: the preset's, or off.",
+    )
+
+
+@dataclass(frozen=True)
+class LossSettings(Group):
+    loss: str = setting("mse", "huber gives large errors less weight.", choices=("mse", "huber"))
+    huber_delta: float = setting(0.1, "The error at which the Huber loss turns linear.", 0.0001, 100)
+    min_snr_gamma: float = setting(0.0, "Weigh nearly clean timesteps less (Min-SNR). 5 is usual; 0 is off.", 0, 100)
+    zero_terminal_snr: bool | None = setting(
+        None, "The last timestep is pure noise. It needs v_prediction. Default: as the checkpoint says."
+    )
+    noise_offset: float = setting(0.0, "Helps with very dark and very bright pictures. 0.03 to 0.1 is usual.", 0, 1)
+    min_timestep: int = setting(0, "The lowest timestep to train.", 0, 999)
+    max_timestep: int = setting(1000, "Train only timesteps below this.", 1, 1000)
+    masked_loss: bool = setting(False, "Learn only from what is white in NAME-masklabel.png, or else is opaque.")
+    flip_p: float = setting(0.0, "The chance of a mirrored image, where the dataset's files set none.", 0, 1)
+
+
+@dataclass(frozen=True)
+class SampleSettings(Group):
+    samples: bool | None = setting(
+        None, "Draw pictures while training. Default: in the nodes and the tab, or with sample_prompts or sample_every."
+    )
+    sample_prompts: str | None = setting(None, "One a line, or with ' | ' between. Default: the first caption.")
+    sample_negative: str | None = setting(None, "The samples' negative prompt.")
+    sample_every: int | None = setting(None, "Steps between samples. Default: as between states.", 1, 10**9)
+    sample_steps: int = setting(20, "Denoising steps for each sample.", 1, 200)
+    sample_cfg: float = setting(5.0, "The samples' guidance scale.", 1, 30)
+    validation_images: int = setting(
+        0, "Keep this many images out of training, and mark the save with the lowest loss on them.", 0, 10_000
+    )
+    tensorboard: bool = setting(False, "Log to the run's tensorboard folder too. It needs the tensorboard package.")
+
+    @property
+    def prompts(self) -> list[str]:
+        return [line.strip() for line in re.split(r"\n| \| ", self.sample_prompts or "") if line.strip()]
+
+
+@dataclass(frozen=True)
+class MachineSettings(Group):
+    device: str = setting("auto", "auto takes CUDA, else MPS, else the CPU.", choices=("auto", "cuda", "mps", "cpu"))
+    precision: str = setting(
+        "auto",
+        "auto takes bf16 where the card has it, else fp16; fp32 on a CPU.",
+        choices=("auto", "bf16", "fp16", "fp32"),
+    )
+    gradient_checkpointing: bool | None = setting(
+        None, "Trade speed for memory. Default: for as many blocks as the card demands."
+    )
+    cuda_graphs: bool | None = setting(
+        None, "Replay a LoRA's steps as CUDA graphs, which is faster. Default: where the card has room."
+    )
+    compile: bool = setting(False, "Compile the model's blocks with torch.compile. On a GPU it needs Triton.")
+
+
+@dataclass(frozen=True)
+class SaveSettings(Group):
+    save_every: int | None = setting(
+        None, f"Save a model and a state every n steps. Default: a state alone, every {DEFAULT_INTERVAL}.", 1, 10**9
+    )
+    keep_states: int = setting(2, "How many of the latest states to keep for resuming.", 1, 10**6)
+    log_captions: bool = setting(False, "Write each trained caption to captions.jsonl in the run folder.")
+
+
+TRAIN_GROUPS = {
+    "Training": BasicSettings,
+    "LoRA": LoraSettings,
+    "Optimizer": OptimizerSettings,
+    "Loss": LossSettings,
+    "Samples and validation": SampleSettings,
+    "Speed and memory": MachineSettings,
+    "Saving": SaveSettings,
+}
+
+
+@dataclass(frozen=True)
+class TrainSettings(
+    SaveSettings, MachineSettings, SampleSettings, LossSettings, OptimizerSettings, LoraSettings, BasicSettings
+):
+    """Those that default to None but are not typed as optional are filled in by `presets.complete`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "mode", self.mode or ("full" if self.preset == "full" else "lora"))
+        lora, prodigy = self.mode == "lora", self.optimizer == "prodigy"
+        rates = self.lora_plus != 1 or self.text_encoder_lr not in (None, self.learning_rate)
+        for wrong, message in (
+            (
+                (self.resolution or 0) % 8,
+                f"resolution cannot be '{self.resolution}'. Use a multiple of 8, such as 512 or 1024.",
+            ),
+            (lora and self.preset == "full", "The preset full is for the mode full. Change one of them."),
+            (not lora and self.initial_lora, "initial_lora is for the mode lora. Change one of them."),
+            (self.min_timestep >= self.max_timestep, "min_timestep must be below max_timestep."),
+            (len(self.prompts) > MAX_PROMPTS, f"sample_prompts holds over {MAX_PROMPTS} prompts. Remove some."),
+            (prodigy and rates, "Prodigy finds one rate for all weights. Leave out text_encoder_lr and lora_plus."),
+            (
+                prodigy and (self.learning_rate or 1) < 0.01,
+                "Prodigy finds its own rate, and learning_rate multiplies it. Leave learning_rate out.",
+            ),
+            (self.fused_backward and lora, "fused_backward is for the mode full. Turn it off."),
+            (
+                self.fused_backward and not self.allows_fused_backward,
+                "fused_backward works in bf16, without accumulation, ema_decay or prodigy. Turn off one side.",
+            ),
+        ):
+            if wrong:
+                raise TagloomError(message)
+
+    @property
+    def allows_fused_backward(self) -> bool:
+        simple = self.accumulation == 1 and not self.ema_decay and self.optimizer != "prodigy"
+        return simple and self.precision in ("auto", "bf16")
+
+    @property
+    def state_interval(self) -> int:
+        return self.save_every or DEFAULT_INTERVAL

@@ -1,0 +1,59 @@
+"""What a pass through the model takes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..models.family import Conditioning
+
+Shape = tuple[int, int, int]  # images, and the latents' height and width
+
+
+class Batch(NamedTuple):
+    """Plain tensors with all the chance already in them: a step is a pure function of these and the weights."""
+
+    latents: Tensor  # [batch, channels, height, width]
+    noise: Tensor  # likewise
+    weights: Tensor  # [batch, 1, height, width]: the mask, times the loss scale, over the number of images in the step
+    levels: Tensor  # [batch], uniform in 0..1; the objective makes times of them
+    geometry: Tensor  # [batch, 6]
+    tokens: Tensor  # [batch, chunks, 75]
+    text: Conditioning  # empty unless the tokens were encoded ahead
+
+    @property
+    def shape(self) -> Shape:
+        images, _, height, width = self.latents.shape
+        return images, height, width
+
+    def tensors(self) -> list[Tensor]:
+        return [*self[:-1], *self.text.values()]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch._make([*map(change, self[:-1]), {name: change(tensor) for name, tensor in self.text.items()}])
+
+    def to(self, device: torch.device) -> "Batch":
+        # Only CUDA copies from pinned memory, where not waiting is safe.
+        return self.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+    def split(self, most: int) -> list["Batch"]:
+        parts, start = [], 0
+        for size in part_sizes(len(self.latents), most):
+            parts.append(self.map(lambda tensor, rows=slice(start, start + size): tensor[rows]))  # type: ignore[misc]
+            start += size
+        return parts
+
+    def stand_in(self, shape: Shape) -> "Batch":
+        """A batch of another shape with this one's first caption, for trying what a pass needs and does."""
+        images, height, width = shape
+        chance = torch.Generator().manual_seed(0)
+        latents, noise = torch.randn(2, images, self.latents.shape[1], height, width, generator=chance)
+        return self.map(lambda tensor: tensor[:1].repeat_interleave(images, 0))._replace(
+            latents=latents, noise=noise, weights=torch.full((images, 1, height, width), 1 / images)
+        )
+
+
+def part_sizes(images: int, most: int) -> list[int]:
+    parts = -(-images // most)
+    return [images // parts + (part < images % parts) for part in range(parts)]

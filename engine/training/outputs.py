@@ -1,0 +1,95 @@
+"""What a run leaves at certain steps: states, saves, validation losses, samples and the result."""
+
+import shutil
+from pathlib import Path
+
+from PIL.PngImagePlugin import PngInfo
+
+from ..errors import TagloomError
+from ..files import publishing
+from ..runs.history import History
+from ..runs.job import Job
+from ..runs.run import Run
+from .journal import Journal
+from .latents import LatentCache
+from .metadata import describe_training
+from .samples import draw_samples
+from .state import prune_states, save_state, state_bytes
+from .step import Trainer
+from .stop import Stop
+from .validation import validation_loss
+
+
+class Outputs:
+    def __init__(self, run: Run, job: Job, trainer: Trainer, cache: LatentCache, journal: Journal, stop: Stop) -> None:
+        self._run, self._job, self._trainer, self._cache, self._journal = run, job, trainer, cache, journal
+        self._stopping = lambda: stop.wanted
+        self._drawn = History.read(run).progress.samples
+
+    def check_space(self, step: int) -> None:
+        settings, run, last = self._job.settings, self._run, self._job.last_step
+        coming = (last - 1) // settings.state_interval - step // settings.state_interval + 1
+        # A new state is whole before an old one goes.
+        states = min(coming, max(settings.keep_states + 1 - len(run.states()), 1)) * (step < last)
+        models = coming if settings.save_every else 1
+        needed = states * state_bytes(self._trainer) + models * self._trainer.adapter.export_bytes
+        if needed > (free := shutil.disk_usage(run.folder).free):
+            cause = f"this run needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free"
+            raise TagloomError(cause, "Make room and resume, or keep fewer states and saves.", run.folder)
+
+    def after(self, step: int) -> bool:
+        """Returns whether to stop here."""
+        if self._is_due(step, self._job.settings.state_interval):
+            self._save_state(step)
+        self.complete(step)
+        if stopping := self._stopping() and step < self._job.last_step:
+            self._save_state(step)
+            self._export(step, self._run.save_at(step))
+        return stopping
+
+    def complete(self, step: int) -> None:
+        """Make what is due at this step and missing. A kill may have come between a state and these."""
+        job, settings, run, journal = self._job, self._job.settings, self._run, self._journal
+        if settings.save_every and step % settings.save_every == 0 and job.first_step < step < job.last_step:
+            self._export(step, run.save_at(step))
+        if self._job.held_out and self._is_due(step, settings.state_interval):
+            with journal.aside("Validating"):
+                if (loss := validation_loss(self._trainer, self._job, self._cache, self._stopping)) is not None:
+                    journal.validated(loss)
+        if settings.samples and self._is_due(step, settings.sample_every or settings.state_interval):
+            self._sample(step)
+        if step == self._job.last_step:
+            self._export(step, run.result)
+
+    def _is_due(self, step: int, interval: int) -> bool:
+        return step % interval == 0 or step in (self._job.first_step, self._job.last_step)
+
+    def _save_state(self, step: int) -> None:
+        if not (state := self._run.state_at(step)).folder.exists():
+            save_state(self._trainer, state, {"caption_bytes": self._journal.settle()})
+            prune_states(self._run, self._job.settings.keep_states)
+
+    def _export(self, step: int, path: Path) -> None:
+        if not path.exists():
+            with publishing(path) as scratch, self._trainer.average.applied():
+                self._trainer.adapter.export(scratch, describe_training(path.stem, self._job, self._trainer, step))
+
+    def _sample(self, step: int) -> None:
+        prompts = self._job.sample_prompts
+        paths = [self._run.sample_at(step, number) for number in range(len(prompts))]
+        if self._stopping() or {(step, number) for number in range(len(paths))} <= self._drawn:
+            return
+        with self._journal.aside("Drawing samples"):
+            try:
+                for number, image in enumerate(
+                    draw_samples(self._trainer, prompts, self._job.captions, self._stopping)
+                ):
+                    (details := PngInfo()).add_text("Description", prompts[number])
+                    with publishing(paths[number]) as scratch:
+                        image.save(scratch, "PNG", pnginfo=details)
+                    self._journal.sampled(number, image)
+            except RuntimeError as error:  # a picture is not worth a run
+                if "out of memory" not in str(error):
+                    raise
+                self._journal.note(f"The samples of step {step} did not fit the card. Training goes on.")
+        self._trainer.hardware.release_memory()
