@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 __version__ = "0.1.0"
+WEB_DIRECTORY = "web"
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,11 @@
 """The ComfyUI nodes. Saved workflows hold these IDs, and each node's widget values by position: only append."""
 
-from . import captions, training
+from . import captions, loading, previews, settings, states, training
 
 _NODES = {
-    "Load Captions": captions.LoadCaptions,
+    "Load Captions": loading.LoadCaptions,
+    "Captions From Images": loading.CaptionsFromImages,
+    "Join Captions": loading.JoinCaptions,
     "Shuffle Tags": captions.ShuffleTags,
     "Weighted Shuffle": captions.WeightedShuffle,
     "Token Truncate": captions.TokenTruncate,
@@ -11,8 +13,16 @@ _NODES = {
     "Tag Rules": captions.TagRulesNode,
     "Tag Dropout": captions.TagDropoutNode,
     "Caption Dropout": captions.CaptionDropoutNode,
+    "Preview Captions": previews.PreviewCaptions,
+    "Tag Exposure": previews.TagExposure,
     "Train Step": training.TrainStep,
-    "Train Settings": training.TrainSettingsNode,
+    "Train Settings": settings.TrainSettingsNode,
+    "LoRA Settings": settings.LoraSettingsNode,
+    "Optimizer Settings": settings.OptimizerSettingsNode,
+    "Loss Settings": settings.LossSettingsNode,
+    "Sample Settings": settings.SampleSettingsNode,
+    "Apply State": states.ApplyState,
+    "Load State": states.LoadState,
 }
 NODE_DISPLAY_NAME_MAPPINGS = {"Tagloom" + name.replace(" ", ""): name for name in _NODES}
 NODE_CLASS_MAPPINGS = {node_id: _NODES[name] for node_id, name in NODE_DISPLAY_NAME_MAPPINGS.items()}

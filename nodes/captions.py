@@ -1,18 +1,17 @@
-"""Nodes that load captions and add steps to their recipe. No strings flow between them: one would freeze an order."""
+"""Nodes that add steps to the captions' recipe. No strings flow between them: one would freeze an order."""
 
 from typing import Any
 
 from ..engine.captions.draw import describe
 from ..engine.captions.dropout import CaptionDropout, TagDropout
 from ..engine.captions.limit import Limit
-from ..engine.captions.recipe import Recipe, Step
+from ..engine.captions.recipe import Step
 from ..engine.captions.rules import TagRules
 from ..engine.captions.shuffle import Shuffle
 from ..engine.captions.variants import Variants
 from ..engine.dataset.caption_set import CaptionSet
-from ..engine.dataset.formats import dataset_stamp, read_dataset
-from ..engine.settings import DatasetSettings, schema
-from .inputs import CAPTIONS, CAPTIONS_INPUT, Inputs, Node, widget, widgets
+from ..engine.settings import schema
+from .inputs import CAPTIONS, CAPTIONS_INPUT, Inputs, Node, widgets
 
 _PREVIEW_IMAGES, _PREVIEW_EPOCHS = 4, 3
 
@@ -30,25 +29,6 @@ class CaptionNode(Node):
         return captions, "\n".join(
             [*map(str, captions.dataset.warnings[:20]), *describe(first.preview(0, _PREVIEW_EPOCHS))]
         )
-
-
-class LoadCaptions(CaptionNode):
-    DESCRIPTION = "Reads a folder of captioned images, a kohya dataset TOML, or a JSON, JSONL or CSV list."
-
-    @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Inputs]:
-        # An input called `seed` would change with every queue, and so train anew.
-        required = {"folder": widget("data"), "shuffle_seed": widget("seed")}
-        return {"required": required, "optional": widgets("skip_bad_files", "caption_encoding", "caption_separator")}
-
-    @classmethod
-    def IS_CHANGED(cls, **values: Any) -> str:
-        # A linked folder is not shown here. That raises, and so ComfyUI reads the dataset each time.
-        return dataset_stamp(DatasetSettings.pick(values | {"data": values.get("folder")}))
-
-    def run(self, folder: str, shuffle_seed: int, **values: Any) -> tuple[CaptionSet, str]:
-        dataset = read_dataset(DatasetSettings(folder, **values)).accepted()
-        return self.outputs(CaptionSet(dataset, Recipe(shuffle_seed)))
 
 
 class ShuffleTags(CaptionNode):

@@ -1,20 +1,30 @@
 """Node inputs, derived from the settings."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..engine.errors import not_installed
 from ..engine.settings import SETTINGS
 
 Inputs = dict[str, tuple[Any, ...]]
 
 CAPTIONS, STATE, TRAIN_SETTINGS = "TAGLOOM_CAPTIONS", "TAGLOOM_STATE", "TAGLOOM_SETTINGS"
 CAPTIONS_INPUT: Inputs = {"captions": (CAPTIONS, {"tooltip": "From Load Captions, or from a node after it."})}
+NODE_ID: Any = {"node_id": "UNIQUE_ID"}
+_FINE = {"learning_rate": 1e-7, "text_encoder_lr": 1e-7, "ema_decay": 1e-4}
 
 
 class Node:
     CATEGORY = "Tagloom"
-    FUNCTION = "run"
+    FUNCTION = "call"
+    run: Callable[..., Any]
+
+    def call(self, **inputs: Any) -> Any:
+        try:
+            return self.run(**inputs)
+        except ModuleNotFoundError as error:  # what the host lacks is imported only when it is needed
+            raise not_installed(str(error.name).partition(".")[0]) from error
 
 
 def widget(name: str, **overrides: Any) -> tuple[Any, ...]:
@@ -22,18 +32,21 @@ def widget(name: str, **overrides: Any) -> tuple[Any, ...]:
     setting = SETTINGS[name]
     options = {"default": setting.default, "tooltip": setting.help}
     kind: Any = {str: "STRING", bool: "BOOLEAN", int: "INT", float: "FLOAT"}[setting.kind]
+    unset = setting.default is None and "default" not in overrides
     if setting.choices:
         kind = list(setting.choices)
     elif setting.kind in (int, float):
         options |= {"min": setting.low, "max": setting.high if setting.high < math.inf else 2**31}
         if setting.kind is float:
-            options |= {"step": 1e-6 if name == "learning_rate" else 0.01, "round": False}
-        if setting.default is None and "default" not in overrides:
+            options |= {"step": _FINE.get(name, 0.01), "round": False}
+        if unset:
             options |= {"default": 0, "min": 0, "tooltip": f"{setting.help} 0 takes the default."}
-    elif setting.default is None and setting.kind is bool:
-        kind, options["default"] = ["auto", "on", "off"], "auto"
-    elif setting.default is None:
+    elif unset and setting.kind is bool:
+        kind = ["on", "off"]
+    elif unset:
         options["default"] = ""
+    if unset and isinstance(kind, list):
+        kind, options["default"] = ["auto", *kind], "auto"
     return kind, options | overrides
 
 
@@ -41,6 +54,10 @@ def widgets(*names: str) -> Inputs:
     return {name: widget(name) for name in names}
 
 
+def number(default: int, low: int, high: int, tooltip: str) -> tuple[Any, ...]:
+    return "INT", {"default": default, "min": low, "max": high, "tooltip": tooltip}
+
+
 def chosen(values: Mapping[str, Any]) -> dict[str, Any]:
     """Widget values as settings."""
-    return {name: value for name, value in values.items() if value != 0 or SETTINGS[name].default is not None}
+    return {name: None if value == 0 and SETTINGS[name].default is None else value for name, value in values.items()}

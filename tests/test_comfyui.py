@@ -1,125 +1,74 @@
-"""The nodes in a real ComfyUI, on loopback, with its folders moved to a temporary one."""
+"""The nodes in a real ComfyUI."""
 
 import json
-import os
-import shutil
-import subprocess
-import sys
-import urllib.request
-from pathlib import Path
+import re
+from urllib.parse import quote
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from kit import ROOT, free_port, listening, same_tensors, trained_weights, wait_for
+from comfy_host import NEEDS_HOST, chain
+from kit import IMAGE, TEMPLATES, same_tensors, template_graph, trained_weights, wait_for, widget_names, write
 from PIL import Image
+from safetensors.torch import save_file
 
-from tagloom.engine.models.family import open_model
-from tagloom.engine.models.finder import find_checkpoint
-from tagloom.engine.models.sd.blank import blank_configs, write_blank_model
 from tagloom.engine.runs.events import EventReader
-from tagloom.engine.runs.run import Run
-from tagloom.engine.settings import TrainSettings
 
-HOST = os.environ.get("COMFYUI_DIR")
-pytestmark = [pytest.mark.comfyui, pytest.mark.skipif(not HOST, reason="set COMFYUI_DIR to a ComfyUI checkout")]
+pytestmark = [pytest.mark.comfyui, NEEDS_HOST]
 
 
-def write_checkpoint(path, family):
-    """The smallest model that ComfyUI recognises: it fixes all but the UNet's depth and its later widths."""
-    configs = blank_configs(family, tiny=False)
-    levels = len(configs["unet"]["block_out_channels"])
-    configs["unet"] |= {"block_out_channels": [320] * levels, "attention_head_dim": 8 if family == "sd15" else 5}
-    configs["scheduler"]["prediction_type"] = "epsilon"
-    write_blank_model(folder := path.with_suffix(""), family, configs, torch.float16)
-    model = open_model(find_checkpoint(str(folder)), TrainSettings())
-    model.load(torch.device("cpu"), torch.float16, torch.float16)
-    model.export(path, False, {})
-    shutil.rmtree(folder)
+def trained_steps(run):
+    return [step for line in run.events.read_text().splitlines() if (step := json.loads(line).get("first_step"))]
 
 
-class Comfy:
-    def __init__(self, base, port, process):
-        self.base, self.address, self.process = base, f"http://127.0.0.1:{port}", process
-
-    def call(self, route, body=None):
-        request = urllib.request.Request(self.address + route, body and json.dumps(body).encode())
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-            return json.loads(response.read() or "null")
-
-    def queue(self, graph):
-        prompt = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in graph.items()}
-        return self.call("/prompt", {"prompt": prompt})["prompt_id"]
-
-    def wait(self, job):
-        return wait_for(lambda: self.call(f"/history/{job}").get(job), 900)
-
-    def run(self, graph):
-        result = self.wait(self.queue(graph))
-        assert result["status"]["status_str"] == "success", result["status"]
-        return result["outputs"]
-
-    def picture(self, checkpoint, lora=None, strengths=(1, 1)):
-        model, clip = (["lora", 0], ["lora", 1]) if lora else (["base", 0], ["base", 1])
-        sampling = {"seed": 1, "steps": 2, "cfg": 1, "sampler_name": "euler", "scheduler": "normal", "denoise": 1}
-        wires = {"model": model, "positive": ["text", 0], "negative": ["text", 0], "latent_image": ["empty", 0]}
-        graph = {
-            "base": ("CheckpointLoaderSimple", {"ckpt_name": checkpoint}),
-            "text": ("CLIPTextEncode", {"clip": clip, "text": "a circle, red"}),
-            "empty": ("EmptyLatentImage", {"width": 64, "height": 64, "batch_size": 1}),
-            "sample": ("KSampler", sampling | wires),
-            "decode": ("VAEDecode", {"samples": ["sample", 0], "vae": ["base", 2]}),
-            "save": ("SaveImage", {"images": ["decode", 0], "filename_prefix": "picture"}),
-        }
-        if lora:
-            amounts = dict(zip(("strength_model", "strength_clip"), strengths, strict=True))
-            graph["lora"] = ("LoraLoader", {"model": ["base", 0], "clip": ["base", 1], "lora_name": lora} | amounts)
-        name = self.run(graph)["save"]["images"][0]["filename"]
-        return np.asarray(Image.open(self.base / "output" / name), float)
-
-    def complaints(self):
-        lines = (self.base / "log").read_text(encoding="utf-8", errors="replace").splitlines()
-        words = ("not loaded", "error lora", "missing", "unexpected", "left over", "import failed")
-        return [line for line in lines if any(w in line.lower() for w in words)]
+def models_written(comfy):
+    return {path: path.stat().st_mtime_ns for path in comfy.base.glob("[om]*/**/*.safetensors")}
 
 
-@pytest.fixture(scope="module")
-def comfy(tmp_path_factory, cache):
-    base, port = tmp_path_factory.mktemp("comfy"), free_port()
-    shutil.copytree(ROOT, base / "custom_nodes" / "tag-loom pack", ignore=shutil.ignore_patterns(".*"))
-    (base / "models" / "checkpoints").mkdir(parents=True)
-    write_checkpoint(base / "models" / "checkpoints" / "sd15.safetensors", "sd15")
-    python = os.environ.get("COMFYUI_PYTHON", sys.executable)
-    flags = ["--cpu", "--listen", "127.0.0.1", "--port", str(port), "--base-directory", base, "--disable-api-nodes"]
-    with (base / "log").open("wb") as log:
-        process = subprocess.Popen([python, Path(HOST, "main.py"), *flags], cwd=HOST, stdout=log, stderr=log)
-    try:
-        wait_for(lambda: listening(port) or process.poll() is not None, 300)
-        yield Comfy(base, port, process)
-    finally:
-        process.kill()
-        process.wait()
-        shutil.rmtree(base / "models")
+def test_the_pack_loads_with_its_help_and_templates(comfy):
+    nodes = {name: info for name, info in comfy.call("/object_info").items() if name.startswith("Tagloom")}
+    assert len(nodes) == 20
+    assert not re.search(r"FAILED.*tag-loom|tag-loom.*(toml|Error)", comfy.log())
+    (script,) = (route for route in comfy.call("/extensions") if route.endswith("tagloom.js"))
+    for name, info in nodes.items():
+        page = comfy.fetch(script.replace("tagloom.js", f"docs/{name}.md")).decode()
+        assert page.startswith(f"# {info['display_name']}\n")
+    assert sorted(comfy.call("/workflow_templates")["tag-loom pack"]) == [path.stem for path in TEMPLATES]
+    assert comfy.fetch(quote(f"/api/workflow_templates/tag-loom pack/{TEMPLATES[0].name}")) == TEMPLATES[0].read_bytes()
 
 
-def chain(data, name, mode="lora", steps=4, family="sd15", **settings):
-    train = {"checkpoint": f"{family}.safetensors", "mode": mode, "steps": steps, "name": name}
-    return {
-        "load": ("TagloomLoadCaptions", {"folder": str(data), "shuffle_seed": 0}),
-        "shuffle": ("TagloomShuffleTags", {"captions": ["load", 0], "keep_tags": 1}),
-        "weigh": ("TagloomWeightedShuffle", {"captions": ["shuffle", 0]}),
-        "cut": ("TagloomTokenTruncate", {"captions": ["weigh", 0], "max_tokens": 9, "truncate": "whole_tags"}),
-        "settings": ("TagloomTrainSettings", {"resolution": 64, "warmup_steps": 0} | settings),
-        "train": ("TagloomTrainStep", train | {"captions": ["cut", 0], "settings": ["settings", 0]}),
-    }
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_template_runs_given_a_folder_and_a_checkpoint(comfy, data, path):
+    info = comfy.call("/object_info")
+    graph = template_graph(path, lambda kind: widget_names(info[kind]["input"]))
+    small, names = chain(data, ""), {}
+    for node, (kind, inputs) in graph.items():
+        if kind == "TagloomLoadCaptions":
+            inputs["folder"] = str(data)
+        elif kind == "TagloomTrainStep":
+            names[node] = f"{path.stem} {inputs['name']}"
+            inputs |= {"checkpoint": "sd15.safetensors", "steps": 2, "name": names[node], "settings": ["settings", 0]}
+        elif kind == "KSampler":
+            inputs["steps"] = 2
+    comfy.complaints()
+    outputs = comfy.run(graph | {"samples": small["samples"], "settings": small["settings"]})
+    assert comfy.complaints() == []
+    for node, (kind, inputs) in graph.items():
+        if kind in ("SaveImage", "PreviewImage", "TagloomTrainStep"):
+            assert comfy.pixels(outputs[node])[0].std() > 1
+        if kind == "TagloomTrainStep":
+            assert f"{names[node]}.safetensors" in comfy.call(
+                "/models/" + {"lora": "loras", "full": "checkpoints"}[inputs["mode"]]
+            )
+        elif kind in ("TagloomLoadCaptions", "TagloomPreviewCaptions", "TagloomTagExposure"):
+            assert re.search("12 images|1 of 12|Each of the", outputs[node]["tagloom"][0]["text"])
+    assert bool(names) == (path.stem != "Preview captions")
 
 
 @pytest.mark.parametrize("family", ["sd15", "sd2", "sdxl"])
 def test_the_hosts_loaders_take_what_the_chain_trains(comfy, data, family):
-    base = f"{family}.safetensors"
-    if family != "sd15":
-        write_checkpoint(comfy.base / "models" / "checkpoints" / base, family)
+    base = comfy.checkpoint(family).name
     options = {"family": family, "train_text_encoder": True}
     comfy.run(chain(data, f"{family}-lora", learning_rate=3e-3, rank=4, alpha=2, **options))
     comfy.run(chain(data, f"{family}-full", "full", 2, family=family, learning_rate=1e-4))
@@ -131,49 +80,132 @@ def test_the_hosts_loaders_take_what_the_chain_trains(comfy, data, family):
         assert (changed != before).any()
     assert np.abs(comfy.picture(f"{family}-full.safetensors") - before).mean() > 0.1
     assert comfy.complaints() == []
-    comfy.call("/free", {"unload_models": True, "free_memory": True})
+    comfy.forget()
+
+
+@pytest.mark.parametrize("mode", ["lora", "full"])
+def test_an_applied_state_draws_what_its_file_draws(comfy, data, mode):
+    graph = chain(
+        data, f"applied-{mode}", mode, 2, learning_rate=3e-3 if mode == "lora" else 1e-4, train_text_encoder=True
+    )
+    graph["base"] = ("CheckpointLoaderSimple", {"ckpt_name": "sd15.safetensors"})
+
+    def applied(strength):
+        inputs = {"state": ["train", 0], "model": ["base", 0], "clip": ["base", 1], "strength": strength}
+        return comfy.drawn(graph | {"apply": ("TagloomApplyState", inputs)}, "apply")
+
+    loaded = comfy.drawn(graph | {"own": ("TagloomLoadState", {"state": ["train", 0], "strength": 1})}, "own", "own")
+    file = f"applied-{mode}.safetensors"
+    expected = comfy.picture("sd15.safetensors", file) if mode == "lora" else comfy.picture(file)
+    assert (loaded == expected).all()
+    assert np.abs(applied(1) - expected).max() <= 1
+    assert np.abs(applied(0) - (plain := comfy.picture("sd15.safetensors"))).max() <= 1
+    assert np.abs(expected - plain).mean() > 0.1
+    comfy.forget()
 
 
 def test_the_log_check_can_fail(comfy):
-    from safetensors.torch import save_file
-
-    (comfy.base / "models" / "loras").mkdir(exist_ok=True)
     save_file({"lora_unet_wrong.lora_up.weight": torch.ones(1, 1)}, comfy.base / "models" / "loras" / "bad.safetensors")
     comfy.picture("sd15.safetensors", "bad.safetensors")
     assert "lora_unet_wrong" in comfy.complaints()[-1]
 
 
-def test_cancel_saves_and_the_same_graph_goes_on(comfy, data):
-    graph, run = chain(data, "cancelled", steps=30), Run(comfy.base / "output" / "tagloom" / "cancelled")
-    job = comfy.queue(graph)
-    wait_for(lambda: EventReader(run.events).read().losses, 300)
-    comfy.call("/interrupt", {"prompt_id": job})
-    assert comfy.wait(job)["status"]["messages"][-1][0] == "execution_interrupted"
-    assert not psutil.Process(comfy.process.pid).children()
-    assert 0 < run.latest_state().step < 30
+def test_images_and_texts_from_other_nodes_are_joined_previewed_and_trained(comfy, tmp_path):
+    graph = chain(write(tmp_path, {"a.png": IMAGE, "a.txt": "from a folder"}), "joined", steps=3, log_captions=True)
+    preview = {"image_number": 2, "name_contains": "image", "first_epoch": 0, "epochs": 2}
+    graph |= {
+        "made": ("EmptyImage", {"width": 96, "height": 64, "batch_size": 2, "color": 0x2040F0}),
+        "own": ("TagloomCaptionsFromImages", {"images": ["made", 0], "texts": "one\ntwo", "shuffle_seed": 0}),
+        "rules": ("TagloomTagRules", {"captions": ["own", 0], "trigger": "ohwx"}),
+        "join": ("TagloomJoinCaptions", {"captions": ["load", 0], "more": ["rules", 0]}),
+        "shuffle": ("TagloomShuffleTags", {"captions": ["join", 0], "keep_tags": 0}),
+        "preview": ("TagloomPreviewCaptions", {"captions": ["cut", 0]} | preview),
+        "picture": ("PreviewImage", {"images": ["preview", 1]}),
+        "text": ("PreviewAny", {"source": ["preview", 0]}),
+        "drawn": ("PreviewImage", {"images": ["train", 3]}),
+    }
+    outputs = comfy.run(graph)
+    assert outputs["text"]["text"] == ["ohwx, two\nohwx, two"]
+    assert (comfy.pixels(outputs["picture"])[0] == (0x20, 0x40, 0xF0)).all()
+    run = comfy.run_named("joined")
+    assert {json.loads(line)["caption"] for line in run.caption_log.open()} == {
+        "from a folder",
+        "ohwx, one",
+        "ohwx, two",
+    }
+    for pixels, step in zip(comfy.pixels(outputs["drawn"]), (0, 3), strict=True):
+        assert np.abs(pixels - np.asarray(Image.open(run.sample_at(step, 0)))).max() <= 1
+
+
+def test_an_edited_caption_is_noticed(comfy, tmp_path):
+    graph = chain(tmp_path, "") | {"train": ("PreviewAny", {"source": ["cut", 1]})}
+    for text in ("first", "later"):
+        write(tmp_path, {"a.png": IMAGE, "a.txt": text})
+        assert f"    {text}  [" in comfy.run(graph)["train"]["text"][0]
+
+
+def test_links_equal_one_run_and_only_a_changed_one_trains_again(comfy, data):
+    graph = chain(data, "first", steps=2)
+    first = graph["train"][1]
+    graph["whole"] = ("TagloomTrainStep", first | {"name": "whole", "steps": 4})
+    graph["second"] = ("TagloomTrainStep", second := first | {"name": "second", "state": ["train", 0]})
+    del second["settings"]
     comfy.run(graph)
-    steps = [json.loads(line).get("first_step") for line in run.events.read_text().splitlines()]
-    assert list(filter(None, steps)) == list(range(1, 31))
+    assert same_tensors(*(trained_weights(comfy.run_named(name)) for name in ("second", "whole")))
+    before = models_written(comfy)
+    comfy.run(graph)
+    comfy.forget()
+    comfy.run(chain(data, "between", steps=1) | {"train": ("PreviewAny", {"source": ["cut", 1]})})
+    comfy.run(graph)
+    assert before == models_written(comfy)
+    second |= {"steps": 1, "captions": ["load", 0]}
+    comfy.run(graph)
+    assert before.items() < models_written(comfy).items()
+    assert [trained_steps(comfy.run_named(name)) for name in ("first", "second", "second-2")] == [[1, 2], [3, 4], [3]]
+    assert {"second.safetensors", "second-2.safetensors"} < set(comfy.call("/models/loras"))
+
+
+def test_four_cancels_leave_nothing_behind_and_the_same_graph_goes_on(comfy, data):
+    graph, run, before = (
+        chain(data, "cancelled", steps=40),
+        comfy.run_named("cancelled"),
+        comfy.picture("sd15.safetensors"),
+    )
+    for _ in range(4):
+        done, job = len(EventReader(run.events).read().losses), comfy.queue(graph)
+        wait_for(lambda done=done: len(EventReader(run.events).read().losses) > done, 300)
+        comfy.call("/interrupt", {"prompt_id": job})
+        wait_for(lambda: not comfy.workers(), 15)
+        assert comfy.wait(job)["status"]["messages"][-1][0] == "execution_interrupted"
+        assert done < run.latest_state().step < 40
+    comfy.run(graph)
+    assert trained_steps(run) == list(range(1, 41))
+    assert (comfy.picture("sd15.safetensors") == before).all()
 
 
 def test_a_dead_worker_fails_the_node(comfy, data):
     job = comfy.queue(chain(data, "killed", steps=1000))
-    wait_for(psutil.Process(comfy.process.pid).children)[0].kill()
-    kind, details = comfy.wait(job)["status"]["messages"][-1]
-    assert kind == "execution_error"
-    assert "The worker died" in details["exception_message"]
+    wait_for(comfy.workers)[0].kill()
+    assert "The worker died" in comfy.error(job)
 
 
-def test_two_links_equal_one_and_an_unchanged_graph_does_not_train_again(comfy, data):
-    graph, runs = chain(data, "first", steps=2), comfy.base / "output" / "tagloom"
-    first = graph["train"][1]
-    graph["whole"] = ("TagloomTrainStep", first | {"name": "whole", "steps": 4})
-    graph["second"] = ("TagloomTrainStep", first | {"name": "second", "state": ["train", 0]})
-    del graph["second"][1]["settings"]
+@pytest.mark.parametrize("name", ["../../escape", "/tmp/escape", "C:escape", "a\\b", ".."])
+def test_a_name_cannot_leave_the_hosts_folders(comfy, data, name):
+    before = sorted(comfy.base.glob("*/*/*"))
+    assert "cannot name a file" in comfy.error(comfy.queue(chain(data, name)))
+    assert sorted(comfy.base.glob("*/*/*")) == before
+
+
+def test_no_worker_outlives_a_killed_host_and_the_graph_goes_on_after_a_restart(comfy, data):
+    graph, run = chain(data, "restarted", steps=20), comfy.run_named("restarted")
+    comfy.queue(graph)
+    wait_for(lambda: EventReader(run.events).read().losses, 300)
+    (worker,) = comfy.workers()
+    comfy.kill()
+    try:
+        wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 15)
+    finally:
+        comfy.start()
+    assert 0 < run.latest_state().step < 20
     comfy.run(graph)
-    assert same_tensors(trained_weights(Run(runs / "second")), trained_weights(Run(runs / "whole")))
-    before = {path: path.stat().st_mtime_ns for path in comfy.base.glob("[om]*/**/*.safetensors")}
-    comfy.call("/free", {"free_memory": True})  # forgets the host's cached outputs, as a restart does
-    comfy.run(chain(data, "between", steps=1) | {"train": ("PreviewAny", {"source": ["cut", 1]})})
-    comfy.run(graph)
-    assert before == {path: path.stat().st_mtime_ns for path in comfy.base.glob("[om]*/**/*.safetensors")}
+    assert trained_steps(run) == list(range(1, 21))

@@ -1,17 +1,25 @@
-"""The nodes' contracts, without a host. test_comfyui.py runs them in a real one."""
+"""The nodes' contracts and the templates' wiring, without a host. test_comfyui.py runs them in a real one."""
 
 import importlib
+import json
+import subprocess
 import sys
 from unittest.mock import MagicMock
 
 import pytest
-from kit import IMAGE, write
+import torch
+from kit import IMAGE, ROOT, TEMPLATES, template_graph, widget_names, write
 
-from tagloom.engine.settings import TrainSettings, schema
+from tagloom.engine.errors import TagloomError
+from tagloom.engine.settings import SETTINGS, TrainSettings
 
+HOST_MODULES = ("folder_paths", "comfy", "comfy.utils", "comfy_execution", "comfy_execution.graph", "server")
 # Saved workflows hold widget values by position. Append to these lists; never reorder them.
 INPUTS = {
-    "Load Captions": "folder shuffle_seed skip_bad_files caption_encoding caption_separator",
+    "Load Captions": "folder shuffle_seed skip_bad_files caption_encoding caption_separator regularisation_data "
+    "regularisation_weight",
+    "Captions From Images": "images texts shuffle_seed",
+    "Join Captions": "captions more",
     "Shuffle Tags": "captions keep_tags",
     "Weighted Shuffle": "captions",
     "Token Truncate": "captions max_tokens truncate balanced_order",
@@ -19,19 +27,33 @@ INPUTS = {
     "Tag Rules": "captions trigger remove_tags rename_tags tag_weights underscores_to_spaces",
     "Tag Dropout": "captions tag_dropout",
     "Caption Dropout": "captions caption_dropout",
-    "Train Step": "captions checkpoint mode steps name settings state",
+    "Preview Captions": "captions image_number name_contains first_epoch epochs",
+    "Tag Exposure": "captions epochs tags_shown",
+    "Train Step": "captions checkpoint mode steps name settings state preset",
     "Train Settings": "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction "
     "warmup_steps weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states "
-    "log_captions",
+    "log_captions cuda_graphs compile settings",
+    "LoRA Settings": "conv_rank dora lora_plus initial_lora settings",
+    "Optimizer Settings": "optimizer text_encoder_lr schedule total_steps accumulation ema_decay fused_backward "
+    "settings",
+    "Loss Settings": "loss huber_delta min_snr_gamma zero_terminal_snr noise_offset min_timestep max_timestep "
+    "masked_loss flip_p settings",
+    "Sample Settings": "samples sample_prompts sample_negative sample_every sample_steps sample_cfg validation_images "
+    "tensorboard settings",
+    "Apply State": "state model clip strength",
+    "Load State": "state strength",
 }
 
 
 @pytest.fixture
-def nodes(monkeypatch):
-    for name in ("folder_paths", "comfy", "comfy.utils", "server"):
+def nodes(monkeypatch, tmp_path):
+    for name in HOST_MODULES:
         monkeypatch.setitem(sys.modules, name, MagicMock())
     pack = importlib.import_module("tagloom")
-    return {name: pack.NODE_CLASS_MAPPINGS[node_id] for node_id, name in pack.NODE_DISPLAY_NAME_MAPPINGS.items()}
+    found = {name: pack.NODE_CLASS_MAPPINGS[node_id] for node_id, name in pack.NODE_DISPLAY_NAME_MAPPINGS.items()}
+    folders = pack.nodes.loading.folder_paths
+    folders.get_output_directory.return_value, folders.get_filename_list.return_value = tmp_path / "output", []
+    return found
 
 
 def inputs(node):
@@ -39,13 +61,53 @@ def inputs(node):
     return declared["required"] | declared.get("optional", {})
 
 
-def run(node, **values):
+def call(node, **values):
     defaults = {name: options["default"] for name, (_, options) in inputs(node).items() if "default" in options}
     return getattr(node(), node.FUNCTION)(**defaults | values)
 
 
+def run(node, **values):
+    answer = call(node, **values)
+    return answer["result"] if isinstance(answer, dict) else answer
+
+
+def drawn(captions, epochs=1):
+    return [draw.caption for draw in captions.preview(0, epochs)]
+
+
 def test_names_and_input_order_are_pinned(nodes):
     assert {name: " ".join(inputs(node)) for name, node in nodes.items()} == INPUTS
+
+
+def test_every_node_has_tooltips_and_a_help_page(nodes):
+    for name, node in nodes.items():
+        assert node.DESCRIPTION
+        assert all(options["tooltip"] for _, options in inputs(node).values())
+        assert len(node.OUTPUT_TOOLTIPS) == len(node.RETURN_TYPES)
+        assert (
+            (ROOT / "web" / "docs" / f"Tagloom{name.replace(' ', '')}.md").read_text("utf-8").startswith(f"# {name}\n")
+        )
+        assert "seed" not in inputs(node)  # the page would change it with every queue
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_templates_are_wired_whole(nodes, path):
+    ours = {"Tagloom" + name.replace(" ", ""): node for name, node in nodes.items()}
+    graph = template_graph(path, lambda kind: widget_names(ours[kind].INPUT_TYPES()) if kind in ours else [])
+    saved = {str(node["id"]): node for node in json.loads(path.read_bytes())["nodes"]}
+    for node_id, (kind, values) in graph.items():
+        if kind.startswith("Tagloom"):
+            assert values.keys() >= ours[kind].INPUT_TYPES()["required"].keys()
+            assert tuple(output["type"] for output in saved[node_id]["outputs"]) == ours[kind].RETURN_TYPES
+            for name, value in values.items():
+                wanted = inputs(ours[kind])[name][0]
+                if isinstance(value, list):
+                    assert saved[value[0]]["outputs"][value[1]]["type"] == wanted
+                elif name in SETTINGS and value:
+                    SETTINGS[name].parse(value)
+        else:
+            assert all(slot["link"] for slot in saved[node_id]["inputs"] if "widget" not in slot)
+    assert len(TEMPLATES) == 5
 
 
 def test_the_chain_draws_what_the_command_line_draws(nodes, tagloom, data):
@@ -57,16 +119,88 @@ def test_the_chain_draws_what_the_command_line_draws(nodes, tagloom, data):
     expected = tagloom("captions", data, "--json", *flags)
     assert [draw.to_json() for draw in captions.preview(0, 3)] == expected.out.splitlines()
     assert expected.records[24]["caption"] in preview
+    text, image = run(nodes["Preview Captions"], captions=captions, image_number=5, epochs=3)
+    assert text.splitlines() == [record["caption"] for record in expected.records[4::12]]
+    assert (image.dim(), image.shape[3], image.max().item() <= 1) == (4, 3, True)
+    (report,) = run(nodes["Tag Exposure"], captions=captions, epochs=3)
+    assert report == tagloom("exposure", data, *flags).out.rstrip("\n")
 
 
 def test_untouched_settings_are_the_defaults_and_none_is_missing(nodes):
-    assert TrainSettings(**run(nodes["Train Settings"])[0]) == TrainSettings()
-    assert set(schema(TrainSettings)) - set(inputs(nodes["Train Settings"])) == {"model", "mode", "steps", "epochs"}
+    settings = None
+    for name in (name for name in nodes if name.endswith("Settings")):
+        (settings,) = run(nodes[name], settings=settings)
+    assert TrainSettings(**settings) == TrainSettings()
+    offered = {name for node in nodes.values() for name in inputs(node)}
+    assert set(SETTINGS) - offered == {"data", "seed", "shuffle_tags", "weighted_shuffle"}  # named otherwise
 
 
-def test_load_captions_notices_changed_files(nodes, tmp_path):
+def test_load_captions_notices_changed_files_and_shows_the_check(nodes, tmp_path):
     stamps = []
-    for files in ({"a.png": IMAGE}, {}, {"a.txt": "new"}, {"a.txt": "edited"}):
+    for files in ({"a.png": IMAGE}, {}, {"a.txt": "new"}, {"a.txt": "edited"}, {"b.png": b"\x89PNG"}):
         stamps.append(nodes["Load Captions"].IS_CHANGED(folder=str(write(tmp_path, files))))
     assert stamps[0] == stamps[1]
-    assert len(set(stamps)) == 3
+    assert len(set(stamps)) == 4
+    summary, error = call(nodes["Load Captions"], folder=str(tmp_path))["ui"]["tagloom"][0]["text"].splitlines()
+    assert summary == "1 images. Errors: 1. Warnings: 0."
+    assert "b.png" in error
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [(["x"], "xxx"), (["x\ny\n\nz"], "xyz"), (["x", "y", "z"], "xyz"), ([["x", "y"], ["z"]], "xyz")],
+)
+def test_images_take_one_text_or_one_each(nodes, texts, expected):
+    given = {"images": [torch.rand(2, 8, 8, 3), torch.rand(1, 16, 8, 4)], "shuffle_seed": [0]}
+    assert "".join(drawn(run(nodes["Captions From Images"], texts=texts, **given)[0])) == expected
+    with pytest.raises(TagloomError, match="3 images and 2 captions"):
+        run(nodes["Captions From Images"], texts=["x", "y"], **given)
+
+
+def test_joined_sets_keep_their_own_rules(nodes, tmp_path):
+    write(
+        tmp_path,
+        {
+            "x/a.png": IMAGE,
+            "x/a.txt": "cat ||| hat, long_hair ||| end\nsecond line, hat",
+            "y/a.png": IMAGE,
+            "y/a.txt": "dog, hat",
+        },
+    )
+    cats, dogs = (run(nodes["Load Captions"], folder=str(tmp_path / name))[0] for name in "xy")
+    rules = {"trigger": "ohwx", "remove_tags": "hat", "underscores_to_spaces": True, "tag_weights": "long hair: 3"}
+    cats = run(nodes["Tag Rules"], captions=cats, **rules)[0]
+    both = run(nodes["Join Captions"], captions=cats, more=dogs)[0]
+    assert drawn(both) == drawn(cats) + drawn(dogs)
+    assert both.dataset.examples[0].caption.weights == (3,)
+    by_line = (run(nodes["Caption Variants"], captions=captions, one_line=True)[0] for captions in (both, cats))
+    assert drawn(next(by_line), 8)[::2] == drawn(next(by_line), 8)
+    assert len({example.name for example in both.joined(dogs).dataset.examples}) == 3
+    with pytest.raises(TagloomError, match="Join them first"):
+        run(nodes["Join Captions"], captions=run(nodes["Shuffle Tags"], captions=cats)[0], more=dogs)
+
+
+def test_without_its_own_requirements_the_pack_loads_and_names_the_remedy(tmp_path):
+    write(tmp_path, {"plain/a cat.png": IMAGE, "text/a.png": IMAGE, "text/a.txt": "a cat"})
+    script = f"""
+import runpy, sys
+from unittest.mock import MagicMock
+sys.modules |= {{name: MagicMock() for name in {HOST_MODULES}}}
+sys.modules |= dict.fromkeys(["bs4", "tomli", "diffusers", "transformers", "gradio"])
+runpy.run_path({str(ROOT / "__main__.py")!r})["register"]()
+from tagloom import NODE_CLASS_MAPPINGS as nodes
+sys.modules["folder_paths"].get_output_directory.return_value = "."
+captions, preview = nodes["TagloomLoadCaptions"]().call(folder="plain", shuffle_seed=0)["result"]
+print(preview)
+train = dict(captions=captions, checkpoint="x", name="x")
+for node, inputs in (("TagloomLoadCaptions", dict(folder="text", shuffle_seed=0)), ("TagloomTrainStep", train)):
+    try:
+        nodes[node]().call(**inputs)
+    except Exception as error:
+        print(error)
+"""
+    out = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
+    ).stdout
+    for words in ("a cat  [2 tokens]", "-m pip install beautifulsoup4\n", "-m pip install diffusers transformers\n"):
+        assert words in out

@@ -1,0 +1,72 @@
+"""Nodes that hold Train Step's less common settings. Each passes on those that it is given."""
+
+from typing import Any
+
+import folder_paths
+
+from ..engine.settings import SETTINGS
+from .inputs import TRAIN_SETTINGS, Inputs, Node, chosen, widget, widgets
+
+
+class SettingsNode(Node):
+    CATEGORY = "Tagloom/Settings"
+    RETURN_TYPES = (TRAIN_SETTINGS,)
+    RETURN_NAMES = ("settings",)
+    OUTPUT_TOOLTIPS = ("For Train Step, or for another settings node.",)
+    NAMES: str
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Inputs]:
+        earlier: Inputs = {"settings": (TRAIN_SETTINGS, {"tooltip": "From another settings node."})}
+        return {"required": {}, "optional": widgets(*cls.NAMES.split()) | cls.special() | earlier}
+
+    @classmethod
+    def special(cls) -> Inputs:
+        """Widgets that differ from their setting's usual one."""
+        return {}
+
+    def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
+        return ((settings or {}) | chosen({name: values[name] for name in self.NAMES.split() if name in values}),)
+
+
+class TrainSettingsNode(SettingsNode):
+    DESCRIPTION = "The commonest settings for Train Step: sizes, rates, memory and saving."
+    NAMES = (
+        "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction warmup_steps "
+        "weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states log_captions "
+        "cuda_graphs compile"
+    )
+
+
+class LoraSettingsNode(SettingsNode):
+    DESCRIPTION = "LoCon, DoRA, LoRA+, and a LoRA to start from."
+    NAMES = "conv_rank dora lora_plus initial_lora"
+
+    @classmethod
+    def special(cls) -> Inputs:
+        loras = ["none", *folder_paths.get_filename_list("loras")]
+        return {"initial_lora": (loras, {"default": "none", "tooltip": SETTINGS["initial_lora"].help})}
+
+    def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
+        name = values.get("initial_lora", "none")
+        path = None if name == "none" else folder_paths.get_full_path_or_raise("loras", name)
+        return super().run(settings, **values | {"initial_lora": path})
+
+
+class OptimizerSettingsNode(SettingsNode):
+    DESCRIPTION = "The optimizer, its schedule, accumulation and averaging."
+    NAMES = "optimizer text_encoder_lr schedule total_steps accumulation ema_decay fused_backward"
+
+
+class LossSettingsNode(SettingsNode):
+    DESCRIPTION = "How errors are weighed: Huber, Min-SNR, noise, timesteps, masks and flips."
+    NAMES = "loss huber_delta min_snr_gamma zero_terminal_snr noise_offset min_timestep max_timestep masked_loss flip_p"
+
+
+class SampleSettingsNode(SettingsNode):
+    DESCRIPTION = "The pictures drawn while training, validation and TensorBoard."
+    NAMES = "samples sample_prompts sample_negative sample_every sample_steps sample_cfg validation_images tensorboard"
+
+    @classmethod
+    def special(cls) -> Inputs:
+        return {"sample_prompts": widget("sample_prompts", multiline=True, placeholder="Prompts, one a line")}

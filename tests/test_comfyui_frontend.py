@@ -1,0 +1,64 @@
+"""The templates and the nodes' panels in ComfyUI's own page."""
+
+import json
+from itertools import combinations
+
+import pytest
+from comfy_host import NEEDS_HOST
+from kit import IMAGE, NEEDS_BROWSER, ROOT, TEMPLATES, browser_page, write
+from playwright.sync_api import expect
+
+pytestmark = [pytest.mark.frontend, NEEDS_HOST, NEEDS_BROWSER]
+BOXES = "() => app.graph.nodes.map((node) => [node.title, [...node.getBounding()]])"
+
+
+@pytest.fixture(scope="module")
+def page(comfy):
+    with browser_page(comfy.address, 1600, 950) as page:
+        page.wait_for_function(
+            "() => !!(window.app?.graph && window.LiteGraph?.registered_node_types?.TagloomTrainStep)"
+        )
+        page.wait_for_timeout(3000)
+        page.keyboard.press("Escape")
+        yield page
+
+
+def open_template(page, path, **values):
+    page.evaluate("(saved) => app.loadGraphData(saved).then(() => null)", json.loads(path.read_bytes()))
+    widgets = "app.graph.nodes.flatMap((node) => node.widgets ?? [])"
+    page.evaluate(f"(values) => {widgets}.forEach((w) => w.value = values[w.name] ?? w.value)", values)
+    page.wait_for_timeout(500)
+
+
+@pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
+def test_a_template_opens_with_nothing_overlapping_and_saves_as_it_was(page, path):
+    open_template(page, path)
+    assert page.locator(".p-toast-message, .p-dialog").all_text_contents() == []
+    for (first, a), (second, b) in combinations(page.evaluate(BOXES), 2):
+        assert any(a[i] + a[i + 2] <= b[i] or b[i] + b[i + 2] <= a[i] for i in (0, 1)), (first, second)
+    saved, shipped = (
+        page.evaluate("() => JSON.parse(JSON.stringify(app.graph.serialize()))"),
+        json.loads(path.read_bytes()),
+    )
+    first, second = ({node["id"]: node.get("widgets_values") for node in one["nodes"]} for one in (saved, shipped))
+    assert first == second
+
+
+def test_the_preview_shows_the_command_lines_captions_as_text(page, tagloom, tmp_path):
+    markup = '<img id="made" src=x>'
+    write(tmp_path, {"a.png": IMAGE, "a.txt": f"{markup}, one, two, three, four, five, <b id=made>"})
+    open_template(page, ROOT / "example_workflows" / "Preview captions.json", folder=str(tmp_path), max_tokens=16)
+    page.evaluate("() => app.queuePrompt(0)")
+    draws = page.locator(".tagloom-draw")
+    expect(draws).to_have_count(4, timeout=60_000)
+    for number, record in enumerate(
+        tagloom("captions", tmp_path, "--json", "--shuffle_tags", "--max_tokens", 16, "--epochs", 4).records
+    ):
+        assert (
+            ", ".join(draws.nth(number).locator(".tagloom-main, .tagloom-shuffled").all_text_contents())
+            == record["caption"]
+        )
+        assert draws.nth(number).locator(".tagloom-cut").all_text_contents() == record["dropped"]
+        expect(draws.nth(number)).to_contain_text(f"{record['tokens']} of 16 tokens")
+    expect(page.locator(".tagloom-share")).to_have_count(6)
+    assert page.locator("#made").count() == 0
