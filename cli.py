@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
@@ -223,6 +224,13 @@ COMMANDS: dict[str, tuple[Callable[[Values], None], tuple[str, str | None, str] 
     ),
 }
 
+# What front ends start in a process of its own, because it imports torch.
+_INNER = {
+    "worker": (".engine.training.process", "work"),
+    "convert": (".engine.models.pickles", "convert"),
+    "demo-model": (".engine.demo.model", "write_model"),
+}
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -292,15 +300,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        if arguments[0] == "worker":
-            from .engine.training.process import work
-
-            return work(Path(arguments[1]), int(arguments[2]))
-        if arguments[0] == "convert":
-            from .engine.models.pickles import convert
-
-            convert(Path(arguments[1]), Path(arguments[2]))
-            return 0
+        if arguments[0] in _INNER:
+            module, function = _INNER[arguments[0]]
+            return getattr(import_module(module, __package__), function)(*arguments[1:]) or 0
         gc.set_threshold(200_000)  # a dataset is millions of small tuples and no cycles; sweeping them wastes a tenth
         _run(arguments)
         sys.stdout.flush()

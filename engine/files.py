@@ -63,7 +63,7 @@ def publishing(target: Path) -> Iterator[Path]:
     scratch = _scratch(target)
     try:
         yield scratch
-        for path in scratch.iterdir() if scratch.is_dir() else [scratch]:
+        for path in filter(Path.is_file, scratch.rglob("*")) if scratch.is_dir() else [scratch]:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
         scratch.replace(target)

@@ -8,7 +8,7 @@ from PIL import Image
 
 
 def to_tensor(images: Iterable[Image.Image]) -> torch.Tensor:
-    return torch.from_numpy(np.stack(list(images))).float() / 255
+    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).float() / 255
 
 
 def from_tensor(image: torch.Tensor) -> Image.Image:

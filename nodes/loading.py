@@ -24,10 +24,7 @@ class SourceNode(CaptionNode):
     def checked(self, dataset: Dataset, seed: int, node_id: str | None) -> dict[str, Any]:
         captions = CaptionSet(dataset, Recipe(seed))
         check = Check.of(captions, TrainSettings(), Meter(node_id).checking)
-        lines = sorted(
-            check.describe(most=2, sized=False), key=lambda line: line.startswith(("Error", "Warn", "  And"))
-        )
-        return showing(self.outputs(captions), text="\n".join(lines))
+        return showing(self.outputs(captions), text="\n".join(check.summary(most=2, sized=False)))
 
 
 class LoadCaptions(SourceNode):

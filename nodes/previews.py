@@ -5,7 +5,7 @@ from typing import Any
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.exposure import RARELY, describe_exposure, exposure_verdict, measure_exposure
 from ..engine.dataset.images import load_pixels
-from ..engine.dataset.views import LEGEND, show_draw, thumbnail
+from ..engine.dataset.views import LEGEND, data_url, show_draw, thumbnail
 from ..engine.errors import TagloomError
 from .display import showing
 from .images import to_tensor
@@ -39,7 +39,7 @@ class PreviewCaptions(Node):
         draws = [show_draw(captions, row, epoch) for epoch in range(first_epoch, first_epoch + min(epochs, 50))]
         return showing(
             ("\n".join(draw.caption for draw in draws), to_tensor([load_pixels(example.path)])),
-            picture=thumbnail(example.path, 256),
+            picture=data_url(thumbnail(example.path, 256)),
             text=f"{example.name} ({place} of {len(rows)})",
             legend=LEGEND,
             draws=[draw._asdict() for draw in draws],

@@ -1,19 +1,14 @@
 """The standalone tab, in a real browser."""
 
-import os
-import re
-import shutil
 import subprocess
 
 import pytest
-from kit import IMAGE, TAGLOOM, free_port, listening, wait_for, write
-from playwright.sync_api import expect, sync_playwright
+import tab_driver
+import yaml
+from kit import IMAGE, NEEDS_BROWSER, TAGLOOM, browser_page, free_port, listening, wait_for, write
+from playwright.sync_api import expect
 
-from tagloom.engine.runs.run import Run
-
-BROWSER = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
-pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium on PATH, or its path in CHROMIUM")
-expect.set_options(timeout=60_000)
+pytestmark = NEEDS_BROWSER
 
 
 @pytest.fixture(scope="module")
@@ -33,72 +28,87 @@ def address(runs, cache):
 
 
 @pytest.fixture
-def page(address):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=BROWSER)
-        page = browser.new_page(viewport={"width": 1366, "height": 900})
-        page.route(lambda url: not url.startswith(address), lambda route: route.abort())
-        page.goto(address)
-        yield page
-        browser.close()
+def tab(address):
+    with browser_page(address) as page:
+        yield tab_driver.Tab(page)
 
 
-def fill(page, **values):
-    for name, value in values.items():
-        page.locator(f"#tagloom-{name} :is(input, textarea)").first.fill(str(value))
+def test_the_preview_equals_the_command_lines(tab, tagloom, data):
+    tab_driver.preview(tab, tagloom, data)
 
 
-def test_the_preview_equals_the_command_lines(page, tagloom, data):
-    def assert_shows(*flags):
-        for row, record in enumerate(tagloom("captions", data, "--json", *flags).records[:6]):
-            expect(page.locator(".tagloom-row [title]").nth(row)).to_have_attribute("title", record["caption"])
-
-    fill(page, data=data)
-    page.click("#tagloom-load")
-    assert_shows()
-    page.check("#tagloom-shuffle_tags input")
-    assert_shows("--shuffle_tags")
-    fill(page, epoch=3, max_tokens=8)
-    assert_shows("--shuffle_tags", "--epoch", 3, "--max_tokens", 8)
-    expect(page.locator(".tagloom-row .tagloom-cut").first).to_be_visible()
-    page.get_by_text("Trigger and tag rules").click()
-    fill(page, trigger="ohwx")
-    assert_shows("--shuffle_tags", "--epoch", 3, "--max_tokens", 8, "--trigger", "ohwx")
+def test_editing_and_saving(tab, tagloom, tmp_path):
+    tab_driver.edit(tab, tagloom, tmp_path)
 
 
-def test_captions_stay_text_and_errors_are_plain_words(page, tmp_path):
-    fill(page, data=write(tmp_path, {"a.png": IMAGE, "a.txt": '<b id="bold">x</b>, "><i id="bold">'}))
-    page.click("#tagloom-load")
-    expect(page.locator("#tagloom-preview").last).to_contain_text('<b id="bold">x</b>')
-    assert page.locator("#bold").count() == 0
-    fill(page, data=tmp_path / "nowhere", name="../escape")
-    page.click("#tagloom-load")
-    expect(page.locator("#tagloom-preview").last).to_contain_text("no such folder")
-    page.click("#tagloom-train")
-    expect(page.locator("#tagloom-status").last).to_contain_text("cannot name a file")
+def test_train_reload_stop_resume_and_extend(tab, runs, data, models):
+    tab_driver.train(tab, runs, data, 300, models["sd15"])
 
 
-def test_train_reload_stop_and_resume(page, runs, data, models):
-    status, run = page.locator("#tagloom-status").last, Run(runs / "shapes")
-    fill(page, data=data, model=models["sd15"], name="shapes", steps=400)
-    page.click("#tagloom-train")
-    expect(status).to_contain_text(re.compile(r"Training \d+ / 400.*loss"))
-    page.click("#tagloom-stop")
-    expect(status).to_contain_text("Press Resume")
-    assert 0 < run.latest_state().step < 400
-    page.click("#tagloom-resume")
-    expect(status).not_to_contain_text("Press Resume")
-    page.reload()
-    expect(status).to_contain_text(f"Saved as {run.result}")
-    assert run.latest_state().step == 400
+def test_the_demo_takes_two_buttons(tab, runs):
+    tab["demo"].click()
+    expect(tab["report"]).to_contain_text("32 images at 64 px")
+    tab.press("Train")
+    expect(tab["length"]).to_contain_text("rank 8")
+    tab.fill(steps=3)
+    tab["train"].click()
+    expect(tab["status"]).to_contain_text(f"Saved as {runs / 'my_model'}")
+    expect(tab["pictures"].locator("img")).to_have_count(8)
 
 
-def test_an_image_that_is_listed_twice_shows_both_of_its_draws(page, tagloom, tmp_path):
+def test_the_scratch_box_needs_no_dataset(tab):
+    tab.press("Captions")
+    tab.press("Try any caption, without a dataset")
+    tab.fill(scratch="main_prompt: a tram\ntags:\n- tag: last\n  weight: 0\n- tag: red")
+    tab.shows(["a tram, red, last"] * 3, "tried")
+    tab.fill(scratch="tags:\n- weight: 1")
+    expect(tab["tried"]).to_contain_text("line 2: this entry has no 'tag:'")
+
+
+def test_captions_stay_text_and_errors_are_plain_words(tab, tmp_path):
+    files = {"a.png": (2000, 1000), "a.txt": '<b id="bold">x</b>, "><i id="bold">', "b&amp;.png": b"\x89PNG"}
+    tab.load(write(tmp_path, files), "b&amp;.png: not an image")
+    expect(tab["gallery"].locator("img")).to_have_count(2)
+    wait_for(lambda: tab["gallery"].locator("img").first.evaluate("(image) => image.naturalWidth") == 192, 20)
+    tab.choose("problem", "broken images")
+    expect(tab["gallery"].locator("img")).to_have_count(1)
+    expect(tab["gallery"]).to_contain_text("Broken: b&amp;.png")
+    tab.press("Captions")
+    for view in ("preview", "chances", "exposure"):
+        expect(tab[view]).to_contain_text('<i id="bold">')
+    assert tab.page.locator("#bold").count() == 0
+    tab.load(tmp_path / "nowhere", "no such folder")
+    tab.press("Train")
+    tab.fill(name="../escape")
+    tab["train"].click()
+    expect(tab["status"]).to_contain_text("cannot name a file")
+
+
+def test_an_image_that_is_listed_twice_shows_both_of_its_draws(tab, tagloom, tmp_path):
     row = '{"file_name": "a.png", "text": "m, a, b, c, d, e, f"}\n'
-    fill(page, data=write(tmp_path, {"a.png": IMAGE, "metadata.jsonl": row * 2}))
-    page.check("#tagloom-shuffle_tags input")
-    page.click("#tagloom-load")
+    tab.load(write(tmp_path, {"a.png": IMAGE, "metadata.jsonl": row * 2}), "2 images")
+    tab.press("Captions")
+    tab.field("shuffle_tags").check()
     first, second = tagloom("captions", tmp_path, "--shuffle_tags", "--json").records
     assert first["caption"] != second["caption"]
-    for number, record in enumerate((first, second)):
-        expect(page.locator(".tagloom-row [title]").nth(number)).to_have_attribute("title", record["caption"])
+    for number, record in enumerate((first, second), 1):
+        tab.fill(image=number)
+        tab.shows([record["caption"]])
+
+
+def test_settings_load_from_and_save_to_the_command_lines_file(tab, tagloom, tmp_path, data, models):
+    stored = {"data": str(data), "model": str(models["sd15"]), "trigger": "no", "max_tokens": 9, "shuffle_tags": True}
+    stored |= {"preset": "style", "learning_rate": 2e-5, "optimizer": "adafactor", "samples": False, "steps": 7}
+    stored |= {"sample_prompts": "one\ntwo: 猫", "mode": "lora"}
+    write(tmp_path, {"in.yaml": yaml.safe_dump(stored)})
+    tab.press("Train")
+    tab.press("Settings file")
+    with tab.page.expect_file_chooser() as chooser:
+        tab["import"].click()
+    chooser.value.set_files(tmp_path / "in.yaml")
+    expect(tab["length"]).to_contain_text("rank 32: 7 steps")
+    tab["export"].click()
+    link = tab["file"].locator("a")
+    write(tmp_path, {"out.yaml": tab.page.request.get(link.evaluate("(a) => a.href")).body()})
+    assert yaml.safe_load((tmp_path / "out.yaml").read_bytes()) == stored
+    assert tagloom("captions", "--config", tmp_path / "out.yaml", "--json").records[0]["caption"].startswith("no, ")

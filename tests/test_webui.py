@@ -1,59 +1,127 @@
-"""What the tab asks of a webui, with the webui's modules mocked."""
+"""The tab in a real A1111 or Forge, on loopback, with its data folder moved to a temporary one."""
 
-import importlib
+import base64
+import io
+import json
 import os
+import re
+import shutil
+import subprocess
 import sys
-from unittest.mock import MagicMock
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
 
+import numpy as np
 import pytest
-from kit import IMAGE, write
+import tab_driver
+from kit import BROWSER, IMAGE, ROOT, browser_page, free_port, listening, wait_for, write, write_thin_checkpoint
+from PIL import Image
+from playwright.sync_api import expect
+from safetensors import safe_open
 
-from tagloom.engine.errors import TagloomError
-from tagloom.engine.runs.delivery import deliver
-from tagloom.engine.settings import DatasetSettings
-
-
-def test_a_shared_webui_reads_only_its_owners_folders(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "modules", MagicMock())
-    webui = importlib.import_module("tagloom.ui.webui")
-    write(tmp_path, {"open/a.png": IMAGE, "private/b.png": IMAGE, "open/list.json": '[{"image": "../private/b.png"}]'})
-    monkeypatch.setenv("TAGLOOM_DATASETS", str(tmp_path / "open"))
-    host, webui.shared.cmd_opts.webui_is_non_local = webui.Webui(), True
-    assert len(host.read_dataset(DatasetSettings(tmp_path / "open")).examples) == 1
-    for path in ("private", "open/../private", "open/list.json"):
-        with pytest.raises(TagloomError, match="TAGLOOM_DATASETS"):
-            host.read_dataset(DatasetSettings(tmp_path / path))
-    with pytest.raises(TagloomError, match="from the list"):
-        host.checkpoint_path(str(tmp_path / "private"))
-    webui.shared.cmd_opts.webui_is_non_local = False
-    assert len(host.read_dataset(DatasetSettings(tmp_path / "private")).examples) == 1
+HOST, PYTHON = os.environ.get("WEBUI_DIR"), os.environ.get("WEBUI_PYTHON", sys.executable)
+pytestmark = [pytest.mark.webui, pytest.mark.skipif(not HOST, reason="set WEBUI_DIR to an A1111 or Forge checkout")]
 
 
-def test_delivery_replaces_no_file_and_copies_once(tmp_path):
-    write(tmp_path, {"new.safetensors": "new", "loras/cat.safetensors": "old"})
-    for _ in range(2):
-        assert deliver(tmp_path / "new.safetensors", tmp_path / "loras", "cat").name == "cat-2.safetensors"
-    assert {path.name: path.read_text() for path in (tmp_path / "loras").iterdir()} == {
-        "cat.safetensors": "old",
-        "cat-2.safetensors": "new",
-    }
+def packages():
+    return set(subprocess.check_output([PYTHON, "-m", "pip", "freeze"], text=True).splitlines())
 
 
-@pytest.mark.parametrize("way", ["caption file", "metadata file", "linked image", "linked caption"])
-def test_a_shared_webui_shows_nothing_that_a_dataset_points_to_outside(tmp_path, monkeypatch, way):
-    monkeypatch.setitem(sys.modules, "modules", MagicMock())
-    webui = importlib.import_module("tagloom.ui.webui")
-    monkeypatch.setenv("TAGLOOM_DATASETS", str(tmp_path / "open"))
-    webui.shared.cmd_opts.webui_is_non_local = True
-    write(tmp_path / "private", {"b.png": IMAGE, "b.txt": "secret", "m.json": '{"a": {"caption": "secret"}}'})
-    files = {"a.png": IMAGE, "l.json": '[{"image": "a.png", "caption": "../private/b.txt"}]'}
-    files["d.toml"] = "[[datasets]]\n[[datasets.subsets]]\nimage_dir = '.'\nmetadata_file = '../private/m.json'"
-    folder = write(tmp_path / "open", files)
-    if way.startswith("linked"):
-        if os.name == "nt":
-            pytest.skip("making a link needs a privilege on Windows")
-        link, target = ("c.png", "b.png") if way == "linked image" else ("a.txt", "b.txt")
-        (folder / link).symlink_to(tmp_path / "private" / target)
-    data = folder / {"caption file": "l.json", "metadata file": "d.toml"}.get(way, "")
-    with pytest.raises(TagloomError, match="TAGLOOM_DATASETS"):
-        webui.Webui().read_dataset(DatasetSettings(data))
+@pytest.fixture(scope="module")
+def base(tmp_path_factory, cache):
+    assert BROWSER, "these tests need Chromium on PATH, or its path in CHROMIUM"
+    base = tmp_path_factory.mktemp("webui")
+    shutil.copytree(ROOT, extension := base / "extensions" / "tag-loom ext", ignore=shutil.ignore_patterns(".*"))
+    (base / "models" / "Stable-diffusion").mkdir(parents=True)
+    write_thin_checkpoint(base / "models" / "Stable-diffusion" / "thin.safetensors", "sd15")
+    before = packages()
+    subprocess.run([PYTHON, extension / "install.py"], cwd=HOST, env=os.environ | {"PYTHONPATH": HOST}, check=True)
+    assert before <= packages()
+    yield base
+    shutil.rmtree(base)
+
+
+@contextmanager
+def running(base, *flags, **variables):
+    port, is_forge = free_port(), Path(HOST, "modules_forge").is_dir()
+    flags += ("--always-cpu",) if is_forge else ("--use-cpu", "all", "--no-half")
+    flags += tuple(f"--skip-{check}" for check in ("prepare-environment", "version-check", "torch-cuda-test"))
+    command = [PYTHON, "-u", "launch.py", "--api", "--port", str(port), "--data-dir", base, "--no-download-sd-model"]
+    write(base, {"config.json": json.dumps({"auto_launch_browser": "Disable"})})
+    variables |= {"TAGLOOM_RUNS": str(base.with_name("webui-runs")), "GRADIO_ANALYTICS_ENABLED": "False"}
+    with (base / "log").open("wb") as log:
+        process = subprocess.Popen([*command, *flags], cwd=HOST, stdout=log, stderr=log, env=os.environ | variables)
+    try:
+        wait_for(lambda: (listening(port) and "Startup time" in log_of(base)) or process.poll() is not None, 600)
+        assert process.poll() is None, log_of(base)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        process.kill()
+        process.wait()
+
+
+def log_of(base):
+    return (base / "log").read_text(encoding="utf-8", errors="replace")
+
+
+def post(address, route, **body):
+    request = urllib.request.Request(address + route, json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        return json.load(response)
+
+
+def generate(address, prompt):
+    options = {"steps": 2, "width": 64, "height": 64, "seed": 1, "sampler_name": "Euler", "cfg_scale": 1}
+    answer = post(address, "/sdapi/v1/txt2img", prompt=prompt, **options)
+    return np.asarray(Image.open(io.BytesIO(base64.b64decode(answer["images"][0]))), float), answer["info"]
+
+
+class TestOnLoopback:
+    @pytest.fixture(scope="class")
+    def address(self, base):
+        with running(base) as address:
+            yield address
+
+    @pytest.fixture
+    def tab(self, address):
+        with browser_page(address) as page:
+            yield tab_driver.Tab(page, in_webui=True)
+
+    def test_the_preview_equals_the_command_lines(self, tab, tagloom, data):
+        tab_driver.preview(tab, tagloom, data)
+
+    def test_editing_and_saving(self, tab, tagloom, tmp_path):
+        tab_driver.edit(tab, tagloom, tmp_path)
+
+    def test_the_host_uses_what_the_tab_trains_and_is_otherwise_as_before(self, tab, address, base, data):
+        before, _ = generate(address, "a cat")
+        assert before.std() > 1
+        run = tab_driver.train(tab, base.with_name("webui-runs"), data, 24)
+        assert {path.stem for path in (base / "models" / "Lora").iterdir()} == {"shapes", "shapes-2", "shapes-000012"}
+        assert (generate(address, "a cat")[0] == before).all()
+        post(address, "/sdapi/v1/refresh-loras")
+        after, info = generate(address, "a cat<lora:shapes:1>")
+        assert np.abs(after - before).mean() > 0.1
+        assert not re.search("unmatched|failed to match|error", info + log_of(base).rpartition("Startup time")[2], re.I)
+        if loaded := re.findall(r"with (\d+) keys at weight 1.0 \(skipped (\d+) keys\)", log_of(base)):  # Forge counts
+            with safe_open(str(run.result), "np") as file:
+                assert np.array(loaded, int).sum(0).tolist() == [len(file.keys()) // 3, 0]
+
+
+def test_when_others_can_reach_it_only_the_owners_folders_are_read(base, tmp_path):
+    write(tmp_path, {"open/a.png": IMAGE, "private/b.png": IMAGE})
+    # Naming a server, even loopback, is one of the ways in which a webui counts as reachable.
+    with (
+        running(base, "--server-name", "127.0.0.1", TAGLOOM_DATASETS=str(tmp_path / "open")) as address,
+        browser_page(address) as page,
+    ):
+        tab = tab_driver.Tab(page, in_webui=True)
+        tab.load(tmp_path / "open" / ".." / "private", "TAGLOOM_DATASETS")
+        expect(tab["gallery"].locator("img")).to_have_count(0)
+        tab.load(tmp_path / "open", "1 images at")
+        tab.press("Train")
+        tab.press("LoRA")
+        tab.fill(initial_lora=tmp_path / "private" / "lora.safetensors")
+        tab["train"].click()
+        expect(tab["status"]).to_contain_text("from its LoRA folder")

@@ -1,156 +1,113 @@
-"""Pick a folder, and see each epoch's captions as training will use them."""
+"""One image's caption as training will use it, epoch by epoch, and each tag's chance of being seen."""
 
-import base64
-import io
-import os
-from collections.abc import Callable, Mapping
-from functools import lru_cache
-from html import escape
+from functools import partial
 from typing import Any
 
 import gradio as gr
 
-from ..engine.captions.draft import Fate, Role
-from ..engine.captions.draw import read_pieces
-from ..engine.dataset.caption_set import CaptionSet, Samples
-from ..engine.dataset.dataset import Dataset
-from ..engine.dataset.exposure import describe_exposure, measure_exposure
-from ..engine.dataset.images import load_pixels
+from ..engine.captions.recipe import Recipe
+from ..engine.dataset.caption_set import CaptionSet
+from ..engine.dataset.exposure import exposure_verdict, measure_exposure
+from ..engine.dataset.views import own_exposure, show_draw, thumbnail, typed_caption
 from ..engine.errors import TagloomError
-from ..engine.settings import CAPTION_GROUPS, Setting, schema
-from ..engine.settings.captions import RuleSettings
-from .host import Host
-from .widgets import Form, message, on_change
+from ..engine.settings import CAPTION_GROUPS, DatasetSettings, Setting, schema
+from ..engine.settings.captions import RECIPE_GROUPS, RuleSettings
+from . import markup
+from .editor import Editor, selected
+from .library import Library, Values
+from .widgets import Form
 
-_PAGE_SIZE, _THUMBNAIL, _MAX_MESSAGES = 6, 144, 10
-_EPOCH, _PAGE = Setting("epoch", int, 0, "", 0, 10**12), Setting("page", int, 1, "", 1)
-_START = message("Type the path of a folder of images, and press Preview.")
-_LEGEND = {
-    "main": "main prompt",
-    "kept": "kept",
-    "shuffled": "shuffled",
-    "tag": "in written order",
-    "cut": "cut",
-    "out": "dropped out",
-}
-
-
-_ROLES = {Role.MAIN: "main", Role.KEPT: "kept", Role.TAG: "tag", Role.SHUFFLED: "shuffled", Role.TAIL: "main"}
+_EPOCH, _EPOCHS = Setting("The epoch", int, 0, "", 0, 10**12), Setting("Epochs shown", int, 3, "", 1, 12)
+_COUNTED_DRAWS, _TAGS_SHOWN = 20_000, 25
 
 
 class CaptionsPanel:
-    def __init__(self, host: Host, form: Form) -> None:
-        self._form = form
-        self._read = lru_cache(maxsize=2)(host.read_dataset)  # a change of the recipe redraws without reading again
-        with gr.Row():
-            folder = form.add(
-                "data",
-                gr.Textbox(
-                    label="Image folder or dataset file",
-                    info="Captions come from .txt or .yaml files named like the images, or from the images' names.",
-                    max_lines=1,
-                    scale=5,
-                    elem_id="tagloom-data",
-                ),
-            )
-            load = gr.Button("Preview", scale=1, elem_id="tagloom-load")
+    def __init__(self, library: Library, form: Form) -> None:
+        self._library, self._form = library, form
         with gr.Row():
             with gr.Column(scale=1):
-                form.settings(
-                    "shuffle_tags", "keep_tags", "weighted_shuffle", "max_tokens", "truncate", "balanced_order", "seed"
-                )
+                form.settings("shuffle_tags", "keep_tags", "weighted_shuffle", "max_tokens")
                 with gr.Accordion("Trigger and tag rules", open=False):
                     form.settings(*schema(RuleSettings))
                 with gr.Accordion("Dropout, lines and wildcards", open=False):
                     form.settings("tag_dropout", "caption_dropout", "one_line", "wildcards")
-                with gr.Accordion("Reading files", open=False):
-                    form.settings("skip_bad_files", "caption_encoding", "caption_separator")
-            with gr.Column(scale=2):
+                with gr.Accordion("Cutting and seed", open=False):
+                    form.settings("truncate", "balanced_order", "seed")
+            with gr.Column(scale=3):
                 with gr.Row():
-                    form.add("epoch", gr.Slider(0, 100, 0, step=1, label="Epoch", scale=3, elem_id="tagloom-epoch"))
-                    form.add("page", gr.Number(1, precision=0, label="Page", scale=1, elem_id="tagloom-page"))
-                view = gr.HTML(_START, elem_id="tagloom-preview")
-                count = gr.Button("Which tags are rarely seen?", elem_id="tagloom-count")
-                counted = gr.HTML(elem_id="tagloom-exposure")
-        inputs = form.inputs()
-        count.click(self._count, inputs, counted)
-        for trigger in (load.click, folder.submit):
-            trigger(self._reload, inputs, [view, counted])
-        typed = ("data", "caption_encoding", "caption_separator")  # not at every letter
-        live = [form.widgets[name] for name in ("epoch", "page", *schema(*CAPTION_GROUPS)) if name not in typed]
-        on_change(live, self._draw, inputs, [view, counted])
+                    form.add("image", gr.Number, 1, precision=0, label="Image", scale=1, min_width=90)
+                    form.add("epoch", gr.Slider, 0, 100, 0, step=1, label="Epoch", scale=3)
+                    form.add("shown", gr.Slider, 1, 12, 3, step=1, label="Epochs shown", scale=2)
+                with gr.Row():
+                    form.add("previous", gr.Button, "Previous image", size="sm")
+                    form.add("next", gr.Button, "Next image", size="sm")
+                form.add("preview", gr.HTML)
+                with gr.Accordion("Edit this caption", open=False):
+                    self._editor = Editor(library, form)
+                with gr.Accordion("Try any caption, without a dataset", open=False):
+                    example = "a tram, red livery, overcast\n\nOr YAML, with main_prompt: and tags:"
+                    form.add("scratch", gr.Textbox, label="Caption or YAML", placeholder=example, lines=4)
+                    form.add("tried", gr.HTML)
+                with gr.Row():
+                    form.add("chances", gr.HTML)
+                    form.add("exposure", gr.HTML)
 
-    def _reload(self, sent: Mapping[Any, Any]) -> tuple[str, str]:
-        self._read.cache_clear()
-        return self._draw(sent)
+    def wire(self) -> list[dict[str, Any]]:
+        """Returns the calls that show it anew."""
+        form, settings = self._form, list(schema(*CAPTION_GROUPS))
+        preview = form.call(self.preview, [*settings, "image", "epoch", "shown", "scratch"], "preview chances tried")
+        exposure = form.call(self._exposure, settings, "exposure")
+        reload = self._editor.wire(preview, exposure)
+        form.on_change(schema(*RECIPE_GROUPS), preview, exposure)
+        form.on_change(["epoch", "shown", "scratch"], preview)
+        form.on_change(["image"], preview, reload)
+        for name, step in (("previous", -1), ("next", 1)):
+            form[name].click(**form.call(partial(self._turn, step), [*settings, "image"], "image"))
+        return [preview, reload, exposure]
 
-    def _draw(self, sent: Mapping[Any, Any]) -> tuple[str, str]:
-        """The preview, and no count of tags: that was made with the earlier settings."""
-        return self._show(sent, _page), ""
+    def preview(self, values: Values) -> dict[str, Any]:
+        def of_image() -> str:
+            captions, row = selected(self._library, values)
+            example, count = captions.dataset.examples[row], len(captions.dataset.examples)
+            head = markup.head(thumbnail(example.path, 320), f"{example.name} ({row + 1} of {count})")
+            answer["chances"] = _chances(captions, row, "In this image")
+            return head + _draws(captions, row, values)
 
-    def _count(self, sent: Mapping[Any, Any]) -> str:
-        return self._show(sent, lambda captions, _: _exposure(captions))
+        def of_scratch() -> str:
+            dataset = typed_caption(values["scratch"], DatasetSettings.pick(values).caption_separator)
+            captions = CaptionSet(dataset, Recipe.from_settings(values))
+            warnings = "".join(markup.message(str(warning), "warning") for warning in dataset.warnings)
+            return warnings + _draws(captions, 0, values) + _chances(captions, 0, "In this caption")
 
-    def _show(self, sent: Mapping[Any, Any], render: Callable[[CaptionSet, dict[str, Any]], str]) -> str:
-        values = self._form.values(sent)
-        if not values.get("data"):
-            return _START
+        answer = {"chances": "", "tried": markup.attempt(of_scratch) if values.get("scratch", "").strip() else ""}
+        return {"preview": markup.attempt(of_image)} | answer
+
+    def _exposure(self, values: Values) -> dict[str, Any]:
+        def render() -> str:
+            captions = self._library.captions(values)
+            found = measure_exposure(
+                captions, 0, min(int(_COUNTED_DRAWS // max(captions.multiplies.sum(), 1)) or 1, 50)
+            )
+            verdict = markup.message("\n".join(exposure_verdict(found)))
+            return f"<h3>In the dataset, rarest first</h3>{verdict}{markup.exposure(found.tags[:_TAGS_SHOWN], True)}"
+
+        shown = markup.attempt(render)
+        return {"exposure": shown if shown.startswith("<h3>") else ""}  # the preview shows the error
+
+    def _turn(self, step: int, values: Values) -> dict[str, Any]:
         try:
-            return render(CaptionSet.from_settings(values, self._read), values)
-        except TagloomError as error:
-            return message(str(error), "error")
+            captions, row = selected(self._library, values)
+        except (TagloomError, OSError):  # the preview says why
+            return {}
+        return {"image": (row + step) % len(captions.dataset.examples) + 1}
 
 
-def _exposure(captions: CaptionSet) -> str:
-    return message("\n".join(describe_exposure(measure_exposure(captions, 0, 10), most=15)), "table")
+def _draws(captions: CaptionSet, row: int, values: Values) -> str:
+    first, count = _EPOCH.parse(values.get("epoch", 0)), _EPOCHS.parse(values.get("shown", 3))
+    return "".join(markup.draw(show_draw(captions, row, epoch)) for epoch in range(first, first + count))
 
 
-def _page(captions: CaptionSet, values: dict[str, Any]) -> str:
-    epoch, page = _EPOCH.parse(values.get("epoch", 0)), _PAGE.parse(values.get("page", 1))
-    examples = captions.dataset.examples
-    pages = max(1, -(-len(examples) // _PAGE_SIZE))
-    page = min(page, pages)
-    samples, shown = captions.samples(epoch), range(len(examples))[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
-    rows = "".join(_row(*captions.first_draw(samples, row)) for row in shown)
-    legend = "".join(_chip(*entry) for entry in _LEGEND.items())
-    title = f"{len(examples)} images. Epoch {epoch}, page {page} of {pages}."
-    return f'{_problems(captions.dataset)}<div class="tagloom-title">{title} {legend}</div>{rows}'
-
-
-def _problems(dataset: Dataset) -> str:
-    found = [*((str(one), "error") for one in dataset.errors), *((str(one), "note") for one in dataset.warnings)]
-    if len(found) > _MAX_MESSAGES:
-        found[_MAX_MESSAGES:] = [(f"And {len(found) - _MAX_MESSAGES} more.", "note")]
-    return "".join(message(*problem) for problem in found)
-
-
-def _chip(kind: str, text: str) -> str:
-    return f'<span class="tagloom-chip tagloom-{kind}">{escape(text)}</span>'
-
-
-def _row(captions: CaptionSet, samples: Samples) -> str:
-    name, path, *_ = captions.dataset.examples[0]
-    try:
-        picture = f'<img alt="" src="{_thumbnail(path, os.stat(path).st_mtime_ns)}">'
-    except (TagloomError, OSError) as error:
-        return message(str(error), "error")
-    if not len(samples.rows):
-        return f'<div class="tagloom-row">{picture}<small>{escape(name)} · not drawn in this epoch</small></div>'
-    draft, limit = captions.draft(samples), captions.recipe.limit.max_tokens
-    (draw,) = captions.read(samples, draft)
-    chips = "".join(
-        _chip({Fate.SEEN: _ROLES[role], Fate.DROPPED_OUT: "out"}.get(fate, "cut"), text)
-        for text, role, fate in read_pieces(draft, 0)
-    )
-    facts = f"{escape(name)} · {draw.tokens} of {limit} tokens{' · the main prompt is cut short' * draw.shortened}"
-    body = f'<div title="{escape(draw.caption)}">{chips or "(empty caption)"}</div><small>{facts}</small>'
-    return f'<div class="tagloom-row">{picture}<div>{body}</div></div>'
-
-
-@lru_cache(maxsize=256)
-def _thumbnail(path: str, modified: int) -> str:
-    """Inline, because Gradio serves files only from folders that it was told of at its start."""
-    image, data = load_pixels(path, _THUMBNAIL), io.BytesIO()
-    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    image.save(data, "JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(data.getvalue()).decode()
+def _chances(captions: CaptionSet, row: int, title: str) -> str:
+    tags = sorted(own_exposure(captions, row).tags, key=lambda tag: tag.mean_position or 1e9)
+    words = markup.message("How often each tag is seen, and its usual place among the tags.")
+    return f"<h3>{title}</h3>{words}{markup.exposure(tags[:200])}" * bool(tags)

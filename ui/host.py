@@ -7,18 +7,24 @@ from ..engine.dataset.dataset import Dataset
 from ..engine.dataset.formats import read_dataset
 from ..engine.files import typed_path
 from ..engine.settings import DatasetSettings
+from .training import Training
 
 
 class Host:
+    lists_models = False
+
     def __init__(self, runs: str | None = None) -> None:
         # Not under a webui's own folder, whose files anyone who reaches the page can download.
         self.runs = typed_path(runs or "~/tagloom-runs")
+        self.demo_data, self.demo_model = self.runs / "tagloom-demo" / "data", self.runs / "tagloom-demo" / "model"
+        self.training = Training()
 
-    def checkpoints(self) -> list[str]:
-        return []
+    def checkpoints(self, refresh: bool = False) -> dict[str, str]:
+        """Paths, by the names in its list."""
+        return {}
 
-    def checkpoint_path(self, choice: str) -> str:
-        return choice
+    def check_model(self, path: str) -> None:
+        """Raises unless visitors may use this checkpoint or LoRA."""
 
     def read_dataset(self, settings: DatasetSettings) -> Dataset:
         return read_dataset(settings)

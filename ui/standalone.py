@@ -9,8 +9,12 @@ from .host import Host
 def serve(port: int | None, runs: str | None) -> None:
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # read when Gradio is imported
     from .tab import build_tab
+    from .widgets import GRADIO
 
     try:
-        build_tab(Host(runs)).queue().launch(server_name="127.0.0.1", server_port=port, share=False)
+        # Gradio 3 would run one handler at a time, so that a long check would hold up the previews.
+        build_tab(Host(runs)).queue(**{"concurrency_count": 8} if GRADIO < 4 else {}).launch(
+            server_name="127.0.0.1", server_port=port, share=False
+        )
     except OSError:
         raise TagloomError(f"Port {port or 7860} is taken. Pick another with --port.") from None

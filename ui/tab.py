@@ -1,22 +1,81 @@
-"""The tab's layout."""
+"""The tab's layout, and what one panel does to another."""
 
 from pathlib import Path
+from typing import Any
 
 import gradio as gr
 
+from ..engine.errors import TagloomError
+from . import markup
 from .captions_panel import CaptionsPanel
+from .dataset_panel import DatasetPanel
 from .host import Host
+from .library import Library, Values
+from .runs_panel import RunsPanel
 from .train_panel import TrainPanel
-from .widgets import Form
+from .widgets import Form, in_turn
+
+_STYLES = (Path(__file__).parents[1] / "web" / "chips.css", Path(__file__).with_name("tab.css"))
 
 
 def build_tab(host: Host) -> gr.Blocks:
-    form = Form()
-    style = Path(__file__).with_name("tab.css").read_text(encoding="utf-8")
+    form, library = Form(), Library(host)
     with gr.Blocks(title="Tagloom", analytics_enabled=False) as blocks:
+        with gr.Row(elem_classes="tagloom-top"):
+            info = "Captions come from .txt or .yaml files named like the images, or from the images' names."
+            form.add("data", gr.Textbox, label="Image folder or dataset file", info=info, max_lines=1, scale=5)
+            form.add("load", gr.Button, "Load", variant="primary", scale=1)
+            form.add("demo", gr.Button, "Try the demo", scale=1)
         # Inline, because a webui ignores a tab's `css` and Gradio 6 has dropped it.
-        gr.HTML(f"<style>{style}</style><h2>1. See what the model will be taught</h2>")
-        CaptionsPanel(host, form)
-        gr.HTML("<h2>2. Train</h2>")
-        TrainPanel(host, form)
+        gr.HTML(
+            f"<style>{''.join(path.read_text(encoding='utf-8') for path in _STYLES)}</style>", elem_id="tagloom-style"
+        )
+        with form.add("panels", gr.Tabs):
+            with gr.Tab("Dataset", id="dataset") as dataset_tab:
+                dataset = DatasetPanel(library, form)
+            with gr.Tab("Captions", id="captions") as captions_tab:
+                captions = CaptionsPanel(library, form)
+            with gr.Tab("Train", id="train") as train_tab:
+                train = TrainPanel(library, form)
+            with gr.Tab("Runs", id="runs") as runs_tab:
+                runs = RunsPanel(library, form)
+        # A callable value with `every` is the one way of polling that Gradio 3 to 6 share.
+        form.add("pulse", gr.Textbox, train.pulse, every=1, elem_classes="tagloom-unseen")
+
+        of_dataset, of_captions = dataset.wire(), captions.wire()
+        forget = form.call(lambda values: _forget(library, values), ["data"], "report")
+        of_train = train.wire(forget, *of_captions, *of_dataset)
+        everything = (*of_captions[:2], *of_dataset, of_train[0], of_captions[2])
+        for trigger in (form["load"].click, form["data"].submit):
+            in_turn(trigger(**forget), *everything)
+        demo = form.call(lambda _: _demo(library), [], "data model shuffle_tags report")
+        waiting = form.call(lambda _: {"report": markup.message("Drawing the demo…")}, [], "report")
+        in_turn(form["demo"].click(**waiting), demo, *everything)
+        for tab, (first, *others) in (
+            (dataset_tab, of_dataset),
+            (captions_tab, of_captions[::2]),  # not the editor, which may hold unsaved work
+            (train_tab, of_train),
+            (runs_tab, runs.wire()),
+        ):
+            in_turn(tab.select(**first), *others)
+        form["gallery"].select(
+            _open, form["rows"], [form["image"], form["panels"]], show_progress="hidden", api_name=False
+        )
     return blocks
+
+
+def _forget(library: Library, values: Values) -> dict[str, Any]:
+    library.forget(pictures=True)
+    return {"report": markup.message("Checking the images…" if values.get("data") else "Type a path first.")}
+
+
+def _demo(library: Library) -> dict[str, Any]:
+    try:
+        library.write_demo()
+    except (TagloomError, OSError) as error:
+        return {"data": "", "report": markup.message(str(error), "error")}
+    return {"data": str(library.host.demo_data), "model": str(library.host.demo_model), "shuffle_tags": True}
+
+
+def _open(rows: list[int], event: gr.SelectData) -> tuple[Any, Any]:
+    return rows[event.index] + 1 if event.index < len(rows) else gr.update(), gr.update(selected="captions")

@@ -1,94 +1,172 @@
-"""Pick a checkpoint, press Train, and watch."""
+"""Pick a checkpoint and a preset, press Start, and watch."""
 
-from collections.abc import Mapping
+import tempfile
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
-import numpy as np
 
-from ..engine.settings import SETTINGS
-from .host import Host
-from .training import Training
-from .widgets import Form, message
+from ..engine.errors import TagloomError
+from ..engine.runs.history import History
+from ..engine.settings import SETTINGS, schema
+from ..engine.settings.config import config_text, read_config
+from ..engine.settings.training import TRAIN_GROUPS
+from . import markup
+from .library import Library, Values
+from .training import Source
+from .widgets import Form, in_turn, shown
 
-_CHART_POINTS = 100
+_PRESETS = [("Character LoRA", "character"), ("Style LoRA", "style"), ("Full fine-tune", "full"), ("None", "none")]
+_LENGTH = (
+    "model",
+    "preset",
+    "mode",
+    "steps",
+    "epochs",
+    "batch_size",
+    "accumulation",
+    "resolution",
+    "rank",
+    "learning_rate",
+)
 
 
 class TrainPanel:
-    def __init__(self, host: Host, form: Form) -> None:
-        self._host, self._form, self._training = host, form, Training()
+    def __init__(self, library: Library, form: Form) -> None:
+        self._library, self._form, self._host, self._training = library, form, library.host, library.host.training
+        self._scratch = tempfile.TemporaryDirectory()
         with gr.Row():
-            with gr.Column(scale=1):
-                model = {"label": "Checkpoint", "info": SETTINGS["model"].help, "elem_id": "tagloom-model"}
-                if checkpoints := host.checkpoints():
-                    form.add("model", gr.Dropdown(checkpoints, value=checkpoints[0], allow_custom_value=True, **model))
-                else:
-                    form.add("model", gr.Textbox(max_lines=1, **model))
-                name = {"label": "Name", "info": "Of the trained file. No file is replaced.", "elem_id": "tagloom-name"}
-                form.add("name", gr.Textbox("my_model", max_lines=1, **name))
-                form.settings("mode", "steps")
             with gr.Column(scale=2):
+                self._choices()
+                for title, group in TRAIN_GROUPS.items():
+                    with gr.Accordion(title, open=False):
+                        form.settings(*(name for name in schema(group) if name not in form.widgets))
+                with gr.Accordion("Settings file", open=False):
+                    gr.HTML(markup.message("The same YAML as for tagloom train --config."))
+                    with gr.Row():
+                        form.add("export", gr.Button, "Save settings")
+                        form.add("import", gr.UploadButton, "Load settings", file_types=[".yaml", ".yml"])
+                    form.add("file", gr.File, label="Click to download", visible=False, interactive=False)
+                    form.add("filed", gr.HTML)
+            with gr.Column(scale=3):
+                form.add("length", gr.HTML)
                 with gr.Row():
-                    train = gr.Button("Train", variant="primary", elem_id="tagloom-train")
-                    stop = gr.Button("Stop and save", elem_id="tagloom-stop")
-                    resume = gr.Button("Resume", elem_id="tagloom-resume")
-                # A callable value with `every` is the one way of polling that Gradio 3 to 6 share.
-                pulse = gr.Textbox(self._status, every=1, visible=False)
-                pulse.do_not_save_to_config = True
-                status = gr.HTML(self._status(), elem_id="tagloom-status")
-        with gr.Accordion("More settings", open=False):
-            for row in (
-                ("epochs", "batch_size", "resolution", "learning_rate"),
-                ("rank", "alpha", "clip_skip", "train_text_encoder"),
-                ("warmup_steps", "weight_decay", "max_grad_norm", "gradient_checkpointing"),
-                ("prediction", "device", "precision"),
-                ("save_every", "keep_states", "log_captions"),
-            ):
-                with gr.Row():
-                    form.settings(*row)
-        pulse.change(self._status, None, status, show_progress="hidden")
-        train.click(self._train, form.inputs(), status, show_progress="hidden")
-        resume.click(lambda: self._start(None), None, status, show_progress="hidden")
-        stop.click(self._stop, None, status, show_progress="hidden")
+                    form.add("train", gr.Button, "Start", variant="primary")
+                    form.add("stop", gr.Button, "Stop and save", interactive=False)
+                    form.add("resume", gr.Button, "Resume", interactive=False)
+                form.add("status", gr.HTML)
+                form.add("pictures", gr.HTML)
+                form.add("pictured", gr.State)
 
-    def _train(self, sent: Mapping[Any, Any]) -> str:
-        return self._start(self._form.values(sent))
+    def _choices(self) -> None:
+        form, model = self._form, {"label": "Checkpoint", "info": SETTINGS["model"].help}
+        if self._host.lists_models:
+            names = list(self._host.checkpoints())
+            form.add("model", gr.Dropdown, names, value=next(iter(names), None), allow_custom_value=True, **model)
+            form.add("relist", gr.Button, "Refresh the list", size="sm")
+        else:
+            form.add("model", gr.Textbox, max_lines=1, **model)
+        form.add("preset", gr.Radio, _PRESETS, value="character", label="Preset")
+        with gr.Row():
+            form.add(
+                "name",
+                gr.Textbox,
+                "my_model",
+                label="Name",
+                info="Of the trained file. No file is replaced.",
+                max_lines=1,
+            )
+            form.settings("steps")
 
-    def _start(self, values: Mapping[str, Any] | None) -> str:
-        if not self._training.start(self._host, values):
+    def wire(self, *after_loading: dict[str, Any]) -> list[dict[str, Any]]:
+        """Returns the calls that show it anew."""
+        form, outputs = self._form, "status pictures pictured train stop resume"
+        length, status = form.call(self._length, SETTINGS, "length"), form.call(self._status, ["pictured"], outputs)
+        form.on_change(_LENGTH, length)
+        form.on_change(["pulse"], status)
+        for name, action in (("train", self._train), ("resume", self._resume), ("stop", self._stop)):
+            form[name].click(**form.call(action, [*SETTINGS, "name", "pictured"], outputs))
+        if self._host.lists_models:
+            relist = form.call(lambda _: {"model": gr.update(choices=list(self._host.checkpoints(True)))}, [], "model")
+            form["relist"].click(**relist)
+        form["export"].click(**form.call(self._export, SETTINGS, "file filed"))
+        in_turn(
+            form["import"].upload(**form.call(self._import, ["import"], " ".join([*SETTINGS, "filed"]))),
+            *after_loading,
+            length,
+        )
+        return [length, status]
+
+    def pulse(self) -> str:
+        """Changes whenever the status would."""
+        training, progress = self._training, self._training.progress
+        counts = progress and (progress.describe(), len(progress.samples), len(progress.notes))
+        return f"{id(training.run)} {counts} {training.busy} {training.stopping}"
+
+    def start(self, source: Source) -> None:
+        if not self._training.start(self._host, source):
             gr.Warning("A run is training already. Stop it first.")
-        return self._status()
 
-    def _stop(self) -> str:
+    def _train(self, values: Values) -> dict[str, Any]:
+        self.start(partial(self._library.create_run, values))
+        return self._status(values)
+
+    def _resume(self, values: Values) -> dict[str, Any]:
+        if run := self._training.run:
+            self.start(lambda _: (run, ""))
+        return self._status(values)
+
+    def _stop(self, values: Values) -> dict[str, Any]:
         self._training.stop()
-        return self._status()
+        return self._status(values)
 
-    def _status(self) -> str:
-        training = self._training
-        if not (progress := training.progress):
-            return message("Nothing is training.")
-        if progress.status == "failed":
-            return message(progress.describe(), "error")
-        lines = [
-            progress.describe(),
-            "Saving and stopping…" * training.stopping,
-            training.outcome,
-            *progress.notes,
+    def _length(self, values: Values) -> dict[str, Any]:
+        def render() -> str:
+            check, settings = self._library.check(values), self._library.completed(values)
+            check.captions.accepted()
+            return markup.message(
+                f"{check.facts['images']} images. {check.describe_length(check.steps(settings), settings)}"
+            )
+
+        return {"length": markup.attempt(render)}
+
+    def _status(self, values: Values) -> dict[str, Any]:
+        training, progress, run = self._training, self._training.progress, self._training.run
+        busy, resumable = training.busy, bool(run and not run.result.exists())
+        usable = {"train": not busy, "stop": busy, "resume": resumable and not busy}
+        answer: dict[str, Any] = {name: gr.update(interactive=on) for name, on in usable.items()}
+        if not progress:
+            return answer
+        history, failed = run and History(run, progress), progress.status == "failed"
+        parts = [
+            "" if failed else markup.bar(progress.done / max(progress.total, 1)),
+            markup.message(progress.describe(), "error" if failed else "note"),
+            markup.message("Saving and stopping…" * training.stopping),
+            markup.message(training.outcome, "done"),
+            *map(markup.message, [*progress.notes, *(history.describe_best() if history else ())]),
+            markup.curves(history) if history else "",
         ]
-        share = 100 * progress.done / max(progress.total, 1)
-        bar = f'<div class="tagloom-bar"><div style="width:{share:.1f}%"></div></div>'
-        chart = _chart([loss for _, loss in progress.losses])
-        return bar + "".join(message(line) for line in lines if line) + chart + message(training.report)
+        if values.get("pictured") != (pictured := f"{run} {len(progress.samples)} {busy}"):  # pictures are sent once
+            pictures = markup.attempt(lambda: markup.samples(history)) if history else ""
+            answer |= {"pictures": pictures + markup.message(training.report), "pictured": pictured}
+        return answer | {"status": "".join(parts)}
 
+    def _export(self, values: Values) -> dict[str, Any]:
+        path = Path(tempfile.mkdtemp(dir=self._scratch.name), "tagloom.yaml")
+        try:
+            path.write_text(config_text(self._library.exported(values)), encoding="utf-8")
+        except TagloomError as error:
+            return {"filed": markup.message(str(error), "error")}
+        return {"file": gr.update(value=str(path), visible=True), "filed": ""}
 
-def _chart(losses: list[float]) -> str:
-    if len(losses) < 10:
-        return ""
-    means = np.array([part.mean() for part in np.array_split(np.array(losses), min(_CHART_POINTS, len(losses) // 5))])
-    heights = 95 - 90 * (means - means.min()) / (np.ptp(means) or 1)
-    points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(np.linspace(0, 400, len(means)), heights, strict=True))
-    return (
-        f'<svg class="tagloom-chart" viewBox="0 0 400 100" preserveAspectRatio="none">'
-        f'<polyline points="{points}"/></svg>'
-        f"<small>Loss over {len(losses)} steps, between {means.min():.3f} and {means.max():.3f}</small>"
-    )
+    def _import(self, values: Values) -> dict[str, Any]:
+        try:
+            stored = read_config(Path(str(getattr(values["import"], "name", values["import"]))))
+        except TagloomError as error:
+            return {"filed": markup.message(str(error.problem._replace(file="The settings file")), "error")}
+        answer = {name: shown(name, stored.get(name, setting.default)) for name, setting in SETTINGS.items()}
+        listed = {path: name for name, path in self._host.checkpoints().items()}
+        answer["model"] = listed.get(answer["model"], answer["model"])
+        kept = {name: gr.update() for name in ("data", "model") if not stored.get(name)}
+        return answer | kept | {"filed": markup.message("The settings are loaded.", "done")}

@@ -2,20 +2,21 @@
 
 import threading
 import traceback
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..engine.dataset.caption_set import CaptionSet
+from ..engine.dataset.survey import Counter
 from ..engine.errors import TagloomError
-from ..engine.files import safe_name
 from ..engine.runs.delivery import deliver
 from ..engine.runs.events import Progress
 from ..engine.runs.run import Run
-from ..engine.runs.setup import create_named_run, plan_job
 from ..engine.runs.worker import Worker
-from ..engine.settings import TrainSettings
-from .host import Host
+
+if TYPE_CHECKING:
+    from .host import Host
+
+Source = Callable[[Counter], tuple[Run, str]]  # makes or finds a run, with a report on it
 
 
 class _Cancelled(Exception):
@@ -29,29 +30,29 @@ class Training:
         self.run: Run | None = None
         self._busy, self._stopping = threading.Lock(), threading.Event()
 
-    def start(self, host: Host, values: Mapping[str, Any] | None) -> bool:
-        """Without `values` it resumes the last run. False if a job is running already."""
+    def start(self, host: "Host", source: Source) -> bool:
+        """False if a job is running already."""
         if not self._busy.acquire(blocking=False):
             return False
         self._stopping.clear()
-        self.progress, self.outcome = Progress(), ""
-        threading.Thread(target=self._work, args=(host, values), daemon=True).start()
+        self.progress, self.outcome, self.report, self.run = Progress(), "", "", None
+        threading.Thread(target=self._work, args=(host, source), daemon=True).start()
         return True
 
     def stop(self) -> None:
         self._stopping.set()
 
     @property
-    def stopping(self) -> bool:
-        return self._stopping.is_set() and self._busy.locked()
+    def busy(self) -> bool:
+        return self._busy.locked()
 
-    def _work(self, host: Host, values: Mapping[str, Any] | None) -> None:
+    @property
+    def stopping(self) -> bool:
+        return self._stopping.is_set() and self.busy
+
+    def _work(self, host: "Host", source: Source) -> None:
         try:
-            if values is not None:
-                self.report = ""
-                self.run = self._create(host, values)
-            if not self.run:
-                raise TagloomError("There is no run to resume yet. Press Train.")
+            self.run, self.report = source(self._count)
             self._train(host, self.run)
         except _Cancelled:
             self.progress = Progress("stopped")
@@ -62,28 +63,26 @@ class Training:
         finally:
             self._busy.release()
 
-    def _create(self, host: Host, values: Mapping[str, Any]) -> Run:
-        name, settings = safe_name(values.get("name", "")), TrainSettings.pick(values)
-        captions = CaptionSet.from_settings(values, host.read_dataset)
-        settings = replace(settings, model=settings.model and host.checkpoint_path(settings.model))
-        job = plan_job(captions, settings, counter=self._count)
-        self.report = "\n".join(job.check.describe(most=3))
-        return create_named_run(host.runs, name, job)
-
     def _count(self, done: int, total: int) -> None:
         self.progress = Progress(phase="Checking images", done=done, total=total)
         if self._stopping.is_set():
             raise _Cancelled
 
-    def _train(self, host: Host, run: Run) -> None:
+    def _train(self, host: "Host", run: Run) -> None:
         self.progress = Progress(phase="Waiting for the GPU")
         with host.lending_gpu(), Worker(run) as worker:
             for self.progress in worker.follow():
                 if self._stopping.is_set():
                     worker.stop()
-        if not run.result.exists():
-            self.outcome = f"Press Resume to go on. The run is kept in {run.folder}"
-        elif folder := host.models_folder(run.header()["settings"]["mode"]):
-            self.outcome = f"Saved as {deliver(run.result, folder, run.folder.name)}. Refresh the list to use it."
+        if run.result.exists():
+            self.outcome = send(host, run, run.result)
         else:
-            self.outcome = f"Saved as {run.result}"
+            self.outcome = f"Press Resume to go on. The run is kept in {run.folder}"
+
+
+def send(host: "Host", run: Run, path: Path) -> str:
+    """Put one of the run's models into the host's list, where there is one and it can use the model."""
+    settings = run.settings()
+    if settings.model == str(host.demo_model) or not (folder := host.models_folder(settings.mode)):
+        return f"Saved as {path}"
+    return f"Saved as {deliver(path, folder, path.stem)}. Refresh the list to use it."

@@ -1,7 +1,7 @@
 """The tab inside A1111 and Forge."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,25 +14,35 @@ from ..engine.settings import DatasetSettings
 from .host import Host
 from .tab import build_tab
 
+_SHARED = "This webui can be reached from other machines"
+
 
 class Webui(Host):
-    def checkpoints(self) -> list[str]:
-        return sorted(self._checkpoint_files(), key=str.lower)
+    lists_models = True
 
-    def checkpoint_path(self, choice: str) -> str:
-        files = self._checkpoint_files()
-        if choice not in files and _is_shared():
-            raise TagloomError("This webui can be reached from other machines, so pick a checkpoint from the list.")
-        return files.get(choice, choice)
+    def __init__(self) -> None:
+        super().__init__(os.environ.get("TAGLOOM_RUNS"))
+        self.training = vars(shared).setdefault("tagloom_training", self.training)  # Reload UI imports us anew
+
+    def checkpoints(self, refresh: bool = False) -> dict[str, str]:
+        if refresh:
+            sd_models.list_models()
+        listed = sorted(sd_models.checkpoints_list.values(), key=lambda checkpoint: checkpoint.name.lower())
+        return {checkpoint.name: checkpoint.filename for checkpoint in listed}
+
+    def check_model(self, path: str) -> None:
+        if not _is_shared() or path in (*self.checkpoints().values(), str(self.demo_model)):
+            return
+        if not _is_within(typed_path(path), [typed_path(self.models_folder("lora"))]):
+            raise TagloomError(f"{_SHARED}, so pick a checkpoint from the list, and a LoRA from its LoRA folder.")
 
     def read_dataset(self, settings: DatasetSettings) -> Dataset:
         if not _is_shared():
             return super().read_dataset(settings)
-        _check_allowed(typed_path(settings.data or ""))
+        self._check_allowed(map(typed_path, filter(None, (settings.data, settings.regularisation_data))))
         dataset = super().read_dataset(settings)
         used = [*dataset.files, *(example.path for example in dataset.examples)]  # lists and links point anywhere
-        for place in {path if os.path.islink(path) else os.path.dirname(path) for path in used}:
-            _check_allowed(Path(place))
+        self._check_allowed(map(Path, {path if os.path.islink(path) else os.path.dirname(path) for path in used}))
         return dataset
 
     def models_folder(self, mode: str) -> Path:
@@ -54,24 +64,23 @@ class Webui(Host):
                 if model is not None:
                     sd_models.send_model_to_device(model)
 
-    @staticmethod
-    def _checkpoint_files() -> dict[str, str]:
-        return {checkpoint.name: checkpoint.filename for checkpoint in sd_models.checkpoints_list.values()}
+    def _check_allowed(self, paths: Iterable[Path]) -> None:
+        """--listen adds no login, so without this any visitor could read this machine's pictures."""
+        roots = [typed_path(entry) for entry in os.environ.get("TAGLOOM_DATASETS", "").split(os.pathsep) if entry]
+        if not all(_is_within(path, [*roots, self.demo_data]) for path in paths):
+            raise TagloomError(
+                f"{_SHARED}, so Tagloom reads only the folders that its owner lists in the environment variable "
+                "TAGLOOM_DATASETS."
+            )
 
 
 def _is_shared() -> bool:
     return bool(shared.cmd_opts.webui_is_non_local)
 
 
-def _check_allowed(path: Path) -> None:
-    """--listen adds no login, so without this any visitor could read this machine's pictures."""
-    roots = [typed_path(entry) for entry in os.environ.get("TAGLOOM_DATASETS", "").split(os.pathsep) if entry]
+def _is_within(path: Path, roots: list[Path]) -> bool:
     # By name first: merely resolving a network path makes Windows log in to that server.
-    if not any(path.is_relative_to(root) and path.resolve().is_relative_to(root.resolve()) for root in roots):
-        raise TagloomError(
-            "This webui can be reached from other machines, so Tagloom reads only the folders that its owner "
-            "lists in the environment variable TAGLOOM_DATASETS."
-        )
+    return any(path.is_relative_to(root) and path.resolve().is_relative_to(root.resolve()) for root in roots)
 
 
 def add_tab() -> None:

@@ -1,59 +1,82 @@
-"""Gradio widgets derived from the settings, in the forms that Gradio 3.41 to 6 share."""
+"""Gradio widgets derived from the settings, and events, in the forms that Gradio 3.41 to 6 share."""
 
-from collections.abc import Callable, Mapping
-from html import escape
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import gradio as gr
 
 from ..engine.settings import SETTINGS
 
+GRADIO = int(gr.__version__.split(".")[0])
+_TRUTHS = {None: "auto", True: "on", False: "off"}
+
 
 class Form:
-    """The tab's widgets by setting name. Handlers get all their values as one mapping."""
+    """The tab's widgets by name. Handlers get their values as one mapping, and may answer with one."""
 
     def __init__(self) -> None:
         self.widgets: dict[str, Any] = {}
 
-    def add(self, name: str, widget: Any) -> Any:
+    def __getitem__(self, name: str) -> Any:
+        return self.widgets[name]
+
+    def add(self, name: str, kind: Any, *arguments: Any, **options: Any) -> Any:
+        widget = (
+            kind(*arguments, **options) if kind is gr.State else kind(*arguments, elem_id=f"tagloom-{name}", **options)
+        )
         widget.do_not_save_to_config = True  # the webui would freeze today's defaults in ui-config.json
         self.widgets[name] = widget
         return widget
 
     def settings(self, *names: str) -> None:
         for name in names:
-            self.add(name, _widget(name))
+            setting = SETTINGS[name]
+            value, common = shown(name, setting.default), {"label": setting.label, "info": setting.help}
+            if setting.choices or value == "auto":
+                choices = ["auto"] * (setting.default is None) + list(setting.choices or ("on", "off"))
+                self.add(name, gr.Radio, choices, value=value, **common)
+            elif setting.kind is bool:
+                self.add(name, gr.Checkbox, value, **common)
+            elif isinstance(value, str):  # Gradio 3 shows an empty number as 0
+                lines = {"lines": 2, "max_lines": 16} if name == "sample_prompts" else {"max_lines": 1}
+                self.add(name, gr.Textbox, value, **lines, **common)
+            else:
+                self.add(name, gr.Number, value, step=1 if setting.kind is int else 0.01, **common)
 
-    def inputs(self) -> set[Any]:
-        return set(self.widgets.values())
+    def call(
+        self, handler: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Iterable[str], outputs: str
+    ) -> dict[str, Any]:
+        """The arguments of an event. Outputs that the handler does not name stay as they are."""
+        given, names = list(dict.fromkeys(inputs)), outputs.split()
 
-    def values(self, sent: Mapping[Any, Any]) -> dict[str, Any]:
-        return {name: sent[widget] for name, widget in self.widgets.items() if sent.get(widget) is not None}
+        def run(*values: Any) -> Any:
+            answer = handler({name: value for name, value in zip(given, values, strict=True) if value is not None})
+            updates = [answer.get(name, gr.update()) for name in names]
+            return updates if len(names) > 1 else updates[0]
+
+        wires = {"inputs": [self[name] for name in given], "outputs": [self[name] for name in names]}
+        return {"fn": run, "show_progress": "hidden", "api_name": False} | wires
+
+    def on_change(self, names: Iterable[str], call: dict[str, Any], *later: dict[str, Any]) -> None:
+        """Make `call` on any change, so that what it shows last comes from the last change; then the `later` ones."""
+        triggers = [self[name].change for name in names]
+        if GRADIO >= 4:
+            in_turn(gr.on(triggers, trigger_mode="always_last", **call), *later)
+            return
+        for trigger in triggers:  # Gradio 3 drops a change that comes while the handler runs
+            in_turn(trigger(**call), call, *later)
 
 
-def _widget(name: str) -> Any:
+def in_turn(event: Any, *calls: dict[str, Any]) -> None:
+    for call in calls:
+        event = event.then(**call, **{"trigger_mode": "always_last"} if GRADIO >= 4 else {})
+
+
+def shown(name: str, value: Any) -> Any:
+    """A setting's value as its widget holds it."""
     setting = SETTINGS[name]
-    common = {"label": setting.label, "info": setting.help, "elem_id": f"tagloom-{name}"}
-    if setting.choices:
-        return gr.Radio(list(setting.choices), value=setting.default, **common)
-    if setting.default is None and setting.kind is bool:
-        return gr.Radio(["auto", "on", "off"], value="auto", **common)
+    if setting.default is not None:
+        return value
     if setting.kind is bool:
-        return gr.Checkbox(setting.default, **common)
-    if setting.default is None or setting.kind is str:  # Gradio 3 shows an empty number as 0
-        return gr.Textbox(setting.default, placeholder="default", max_lines=1, **common)
-    return gr.Number(setting.default, step=1 if setting.kind is int else 0.01, **common)
-
-
-def on_change(widgets: list[Any], handler: Callable[..., Any], inputs: Any, outputs: Any) -> None:
-    """Run `handler` on any change, so that what it shows last comes from the last change."""
-    call = {"fn": handler, "inputs": inputs, "outputs": outputs, "show_progress": "hidden"}
-    if int(gr.__version__.split(".")[0]) >= 4:
-        gr.on([widget.change for widget in widgets], trigger_mode="always_last", **call)
-        return
-    for widget in widgets:  # Gradio 3 drops a change that comes while the handler runs
-        widget.change(**call).then(**call)
-
-
-def message(text: str, kind: str = "note") -> str:
-    return f'<div class="tagloom-{kind}">{escape(text)}</div>'
+        return _TRUTHS[value]
+    return ("auto" if setting.choices else "") if value is None else str(value)

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ..errors import Problem
+from ..errors import Problem, TagloomError
 from ..settings import TrainSettings
+from ..settings.training import DEFAULT_STEPS
 from . import doubts, survey
 from .buckets import Framing, frame
 from .caption_set import CaptionSet
@@ -25,9 +26,15 @@ class Check:
     accumulation: int = 1
 
     @classmethod
-    def of(cls, captions: CaptionSet, settings: TrainSettings, counter: survey.Counter | None = None) -> "Check":
+    def of(
+        cls,
+        captions: CaptionSet,
+        settings: TrainSettings,
+        counter: survey.Counter | None = None,
+        memory: survey.Memory | None = None,
+    ) -> "Check":
         """It opens every image. The resolution defaults to SD 1.5's."""
-        dataset, pictures = survey.survey(captions.dataset, counter, settings.masked_loss)
+        dataset, pictures = survey.survey(captions.dataset, counter, settings.masked_loss, memory)
         dataset = dataset.accepted() if dataset.skip_bad_files and dataset.examples else dataset
         sizes = (settings.resolution or 512, settings.batch_size, settings.accumulation)
         return cls(replace(captions, dataset=dataset), pictures, *sizes)
@@ -55,7 +62,7 @@ class Check:
     @cached_property
     def facts(self) -> dict[str, Any]:
         examples = self.captions.dataset.examples
-        folders = Counter((posixpath.dirname(example.name) or ".", example.multiply) for example in examples)
+        folders = Counter((posixpath.dirname(e.name) or ".", e.multiply) for e in examples if e.multiply)
         buckets = Counter((framing.width, framing.height) for framing in self.framings)
         aspects = [p.width * f.height / (p.height * f.width) for p, f in zip(self.pictures, self.framings, strict=True)]
         losses = [1 - min(aspect, 1 / aspect) for aspect in aspects] or [0]
@@ -73,32 +80,61 @@ class Check:
             "crop_loss": {"mean": sum(losses) / len(losses), "max": max(losses)},
         }
 
+    def steps(self, settings: TrainSettings) -> int:
+        """How long `settings` train on this."""
+        lengths = [settings.steps] if settings.steps else []
+        if settings.epochs:
+            lengths.append(-(-self.plan.batches_for(settings.epochs) // self.accumulation))
+        if not (steps := min(lengths, default=DEFAULT_STEPS)):
+            raise TagloomError("With these multiply values no image is drawn in so few epochs. Raise either.")
+        return steps
+
+    def describe_length(self, steps: int, settings: TrainSettings) -> str:
+        epochs = steps * self.accumulation / max(self.plan.batches_in(0), 1)
+        kind = f"A LoRA of rank {settings.rank}" if settings.mode == "lora" else "A full fine-tune"
+        return (
+            f"{kind}: {steps} steps, about {round(epochs, 1 if epochs < 10 else None)} epochs, at {self.resolution} px "
+            f"and a learning rate of {settings.learning_rate:g}."
+        ) + f" {settings.validation_images} images are held out for validation." * bool(settings.validation_images)
+
     def to_json(self) -> dict[str, Any]:
         problems = {"errors": self.captions.dataset.errors, "warnings": self.warnings}
         return self.facts | {name: [problem._asdict() for problem in found] for name, found in problems.items()}
 
-    def describe(self, most: int | None = None, sized: bool = True) -> Iterator[str]:
-        """Lines for people to read, with at most `most` folders and warnings of each kind.
+    def framing_of(self, path: str) -> Framing | None:
+        return self._framings_by_path.get(path)
 
-        Unless `sized`, it leaves out what depends on the resolution, for where that is not known yet.
-        """
+    @cached_property
+    def _framings_by_path(self) -> dict[str, Framing]:
+        return {e.path: framing for e, framing in zip(self.captions.dataset.examples, self.framings, strict=True)}
+
+    def describe(self, most: int | None = None) -> list[str]:
+        """Lines for people to read, with at most `most` warnings of each kind."""
+        buckets = ", ".join(f"{b['width']}x{b['height']} ({b['images']})" for b in self.facts["buckets"])
+        return [*self._problems(self.warnings, most), *self._totals(self.warnings, most, True), f"  Buckets: {buckets}"]
+
+    def summary(self, most: int, sized: bool = True) -> list[str]:
+        """The totals, then each problem. Unless `sized`, without what depends on the resolution."""
+        warnings = [warning for warning in self.warnings if sized or warning.kind != "small_image"]
+        return ["\n".join(self._totals(warnings, most, sized)), *self._problems(warnings, most)]
+
+    def _problems(self, warnings: list[Problem], most: int | None) -> Iterator[str]:
+        yield from _first([f"Error: {error}" for error in self.captions.dataset.errors], most and 10 * most)
+        kinds: dict[str, list[str]] = {}
+        for warning in warnings:
+            kinds.setdefault(warning.kind, []).append(f"Warning: {warning}")
+        for lines in kinds.values():
+            yield from _first(lines, most)
+
+    def _totals(self, warnings: list[Problem], most: int | None, sized: bool) -> Iterator[str]:
         facts, errors = self.facts, self.captions.dataset.errors
-        yield from _first([f"Error: {error}" for error in errors], most and 10 * most)
-        kinds: dict[str, list[Problem]] = {}
-        for warning in self.warnings:
-            if sized or warning.kind != "small_image":
-                kinds.setdefault(warning.kind, []).append(warning)
-        for warnings in kinds.values():
-            yield from _first([f"Warning: {warning}" for warning in warnings], most)
         sizes = f" at {self.resolution} px, in batches of {self.batch_size}: {facts['steps_per_epoch']} steps per epoch"
-        warned = sum(map(len, kinds.values()))
-        yield f"{facts['images']} images{sizes * sized}. Errors: {len(errors)}. Warnings: {warned}."
+        yield f"{facts['images']} images{sizes * sized}. Errors: {len(errors)}. Warnings: {len(warnings)}."
         folders = sorted(facts["folders"], key=lambda folder: folder["repeats"] == 1)
         lines = [f"  Folder {f['folder']}/: {f['images']} images x {f['repeats']:g}" for f in folders]
         if len(folders) > 1 or any(folder["repeats"] != 1 for folder in folders):
             yield from _first(lines, most and 10 * most)
         if sized:
-            yield "  Buckets: " + ", ".join(f"{b['width']}x{b['height']} ({b['images']})" for b in facts["buckets"])
             yield "  Cropping takes {mean:.1%} of an image on average, and {max:.1%} at most.".format(
                 **facts["crop_loss"]
             )

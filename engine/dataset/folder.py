@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from ..captions.caption import Caption, parse_caption
 from ..errors import Problem, blaming
@@ -14,7 +15,7 @@ from .reader import TEXT, YAML, Reader
 
 _OPTION_FILES = [name for name in OPTIONS if name != "max_caption_length"]
 _KOHYA_FOLDER = re.compile(r"([0-9]{1,3})_(.+)")
-_NO_CAPTIONS = {"global", "local", "readme", "license", *_OPTION_FILES}
+NO_CAPTIONS = {"global", "local", "readme", "license", *_OPTION_FILES}
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def read_folder(reader: Reader, folder: str, inherited: _Inheritance | None = No
         if (real := os.path.realpath(folder)) in inherited.above or {"run.json", "dataset.jsonl"} <= set(files.files):
             return  # a link back to above, or one of our own run folders
         inherited = _inheritance(reader, files, replace(inherited, above=(*inherited.above, real)))
-        shared = [*_local_layers(reader, files), *inherited.layers, Layer(None, inherited.repeats)]
+        shared = _shared_layers(reader, files, inherited)
         images = list(filter(is_image, files.files))
         for image in images:
             with reader.collecting(path := os.path.join(folder, image)):
@@ -45,6 +46,15 @@ def read_folder(reader: Reader, folder: str, inherited: _Inheritance | None = No
         note_orphans(reader, files, images)
         for name in files.folders:
             read_folder(reader, os.path.join(folder, name), inherited)
+
+
+def surroundings(reader: Reader, root: str, image: str) -> tuple[Listing, list[Layer], Caption | None, bool]:
+    """For one image: its folder, the layers and words that it gets there, and whether a metadata file lists it."""
+    inherited, folder = _Inheritance(), Path(image).parent
+    for above in (path for path in [*reversed(folder.parents), folder] if path.is_relative_to(root)):
+        files = reader.disk.listing(str(above))
+        inherited = _inheritance(reader, files, replace(inherited, above=(*inherited.above, str(above))))
+    return files, _shared_layers(reader, files, inherited), inherited.words, image in inherited.rows
 
 
 def _inheritance(reader: Reader, files: Listing, inherited: _Inheritance) -> _Inheritance:
@@ -61,7 +71,7 @@ def _inheritance(reader: Reader, files: Listing, inherited: _Inheritance) -> _In
     return _Inheritance(inherited.above, layers, repeats, words, rows)
 
 
-def _local_layers(reader: Reader, files: Listing) -> list[Layer]:
+def _shared_layers(reader: Reader, files: Listing, inherited: _Inheritance) -> list[Layer]:
     layers = list(map(reader.yaml_layer, files.find("local", YAML)))
     for name in _OPTION_FILES:
         for path in files.find(name, (".txt",)):
@@ -69,12 +79,12 @@ def _local_layers(reader: Reader, files: Listing) -> list[Layer]:
             text = reader.text(path).strip() or ("true" if name == "shuffle_tags" else "")
             with blaming(path):
                 layers.append(Layer(None, {name: OPTIONS[name].parse(text)}))
-    return layers
+    return [*layers, *inherited.layers, Layer(None, inherited.repeats)]
 
 
 def note_orphans(reader: Reader, files: Listing, images: list[str]) -> None:
     names = {spelling(image).lower() for image in images}
-    stems = names | {name.rpartition(".")[0] for name in names} | _NO_CAPTIONS
+    stems = names | {name.rpartition(".")[0] for name in names} | NO_CAPTIONS
     for name in files.files:
         stem, dot, suffix = spelling(name).lower().rpartition(".")
         if dot + suffix in TEXT + YAML and stem not in stems:

@@ -20,6 +20,11 @@ YAML, TEXT = (".yaml", ".yml"), (".txt", ".caption")
 _COUNTER = re.compile(r"(_[0-9]+)?( \([0-9]+\))?$")
 
 
+def sidecar_paths(files: Listing, image: str, suffixes: tuple[str, ...]) -> list[str]:
+    """The files named like the image `a.png`: `a.txt`, or else `a.png.txt`."""
+    return files.find(os.path.splitext(image)[0], suffixes) or files.find(image, suffixes)
+
+
 class Reader:
     def __init__(self, settings: DatasetSettings, root: str, parsed: dict[str, Any]) -> None:
         """Images are named relative to `root`. `parsed` holds YAML files as an earlier reading found them."""
@@ -76,11 +81,8 @@ class Reader:
         return layer
 
     def sidecars(self, files: Listing, image: str, suffixes: tuple[str, ...] = TEXT) -> list[Layer]:
-        """The layers of the files named like the image `a.png`: `a.yaml` and `a.txt`, or else `a.png.txt`."""
-        stem = os.path.splitext(image)[0]
-        layers = [own(self.yaml_layer(path)) for path in files.find(stem, YAML) or files.find(image, YAML)]
-        texts = files.find(stem, suffixes) or files.find(image, suffixes)
-        return layers + [self.text_layer(path, self.text(path)) for path in texts]
+        layers = [own(self.yaml_layer(path)) for path in sidecar_paths(files, image, YAML)]
+        return layers + [self.text_layer(path, self.text(path)) for path in sidecar_paths(files, image, suffixes)]
 
     def example(self, path: str, layers: list[Layer], shared: list[Layer], words: Caption | None = None) -> Example:
         """`layers` are the image's own. Without a caption among them it gets `words`, and without any its file name."""

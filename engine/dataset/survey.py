@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ..ahead import ahead
@@ -13,18 +12,25 @@ from .images import Picture, file_digest, mask_file, upright_size
 from .index import WORTHWHILE, Index
 
 Counter = Callable[[int, int], object]  # done, total
+Memory = dict[str, Picture | Problem]
 THREADS = min(8, os.cpu_count() or 1)
 
 
 def survey(
-    dataset: Dataset, counter: Counter | None = None, masks: bool = False
+    dataset: Dataset, counter: Counter | None = None, masks: bool = False, memory: Memory | None = None
 ) -> tuple[Dataset, tuple[Picture, ...]]:
-    """The dataset with its broken images among its errors, and the picture of each example that remains."""
+    """The dataset with its broken images among its errors, and the picture of each example that remains.
+
+    `memory` is filled with what was found, and what it holds is not looked at again.
+    """
     used = [example for example in dataset.examples if example.multiply] or dataset.examples
     examples, pictures, errors = [], [], list(dataset.errors)
     index = Index("\0".join(str(source.data) for source in dataset.sources))
-    inspected = ahead(partial(_inspect, index.load("pictures"), masks), used, THREADS, 4 * THREADS)
+    seen = {} if memory is None else memory
+    known = {} if (remembered := bool(seen)) else index.load("pictures")
+    inspected = ahead(lambda e: seen.get(e.path) or _inspect(known, masks, e), used, THREADS, 4 * THREADS)
     for done, (example, found) in enumerate(zip(used, inspected, strict=True), 1):
+        seen[example.path] = found
         if isinstance(found, Problem):
             errors.append(found._replace(kind="broken_image"))
         else:
@@ -32,7 +38,7 @@ def survey(
             pictures.append(found)
         if counter:
             counter(done, len(used))
-    if len(pictures) >= WORTHWHILE:
+    if len(pictures) >= WORTHWHILE and not remembered:
         index.save("pictures", {picture.digest: picture[:3] for picture in pictures})
     return replace(dataset, examples=tuple(examples), errors=tuple(dict.fromkeys(errors))), tuple(pictures)
 

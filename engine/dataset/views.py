@@ -3,16 +3,23 @@
 import base64
 import io
 import os
+import re
 from functools import lru_cache
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
+from ..captions.caption import Caption, parse_caption
 from ..captions.draft import Fate, Role
 from ..errors import TagloomError
+from ..files import MAX_TEXT_BYTES
 from .buckets import Framing
 from .caption_set import CaptionSet
+from .dataset import Dataset, Example
+from .exposure import Exposure, measure_exposure
 from .images import load_pixels
+from .layers import Layer, merge, own
+from .yaml_captions import read_yaml_layer
 
 LEGEND = {
     "main": "main prompt",
@@ -27,7 +34,7 @@ _ROLES = {Role.MAIN: "main", Role.KEPT: "kept", Role.TAG: "tag", Role.SHUFFLED: 
 
 class Chip(NamedTuple):
     text: str
-    kind: str  # among LEGEND
+    kind: str  # among LEGEND, or "limit" for the point where that falls
     weight: str  # empty where it is 1
 
 
@@ -50,12 +57,37 @@ def show_draw(captions: CaptionSet, row: int, epoch: int) -> Shown:
         Chip(text, {Fate.SEEN: _ROLES[role], Fate.DROPPED_OUT: "out"}.get(fate, "cut"), f"{weight:g}" * (weight != 1))
         for text, role, fate, weight in zip(*(column[draft.real].tolist() for column in columns), strict=True)
     ]
+    if first_cut := next((place for place, chip in enumerate(chips) if chip.kind == "cut"), 0):
+        chips.insert(first_cut, Chip("limit", "limit", ""))
     remarks = " · the main prompt is cut short" * draw.shortened + " · an empty caption" * (not draw.caption)
     return Shown(draw.caption, chips, draw.tokens / limit, f"Epoch {epoch} · {draw.tokens} of {limit} tokens{remarks}")
 
 
-def thumbnail(path: str, side: int, framing: Framing | None = None) -> str:
-    """A data URL, since hosts serve only their own folders. With `framing`, what the crop takes off is dimmed."""
+def own_exposure(captions: CaptionSet, row: int) -> Exposure:
+    """Of one image's tags, over as many draws as can be made at once."""
+    example = captions.dataset.examples[row]
+    draws = min(max(32_000 // (len(example.caption.tags) + 2), 50), 200 if captions.recipe.variants.active else 1000)
+    return measure_exposure(captions.only([example._replace(multiply=draws)]), 0, 1)
+
+
+def typed_caption(text: str, separator: str | None) -> Dataset:
+    """A dataset of one caption without an image: YAML if it has that format's keys, else text."""
+    if len(text) > MAX_TEXT_BYTES:
+        raise TagloomError("This text is larger than a caption file may be", "Shorten it.")
+    if not re.search(r"(?im)^\s*(main_prompt|tags) *:", text):
+        return Dataset((Example("", "", parse_caption(text, separator)),))
+    layer, warnings = read_yaml_layer("The YAML", text, separator)
+    return Dataset((merge("", "", [own(layer), Layer(Caption(), {})]),), warnings=tuple(warnings))
+
+
+def data_url(image: Image.Image) -> str:
+    """Hosts serve only their own folders, so pictures travel within the page."""
+    image.save(data := io.BytesIO(), "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(data.getvalue()).decode()
+
+
+def thumbnail(path: str, side: int, framing: Framing | None = None) -> Image.Image:
+    """With `framing`, what the crop takes off is dimmed."""
     try:
         status = os.stat(path)
     except OSError as error:
@@ -63,9 +95,9 @@ def thumbnail(path: str, side: int, framing: Framing | None = None) -> str:
     return _thumbnail(path, side, framing, status.st_mtime_ns, status.st_size)
 
 
-@lru_cache(maxsize=1024)
-def _thumbnail(path: str, side: int, framing: Framing | None, *_: int) -> str:
-    image, data = load_pixels(path, side), io.BytesIO()
+@lru_cache(maxsize=512)
+def _thumbnail(path: str, side: int, framing: Framing | None, *_: int) -> Image.Image:
+    image = load_pixels(path, side)
     image.thumbnail((side, side))
     if framing:
         scale = min(image.width / framing.width, image.height / framing.height)
@@ -75,5 +107,5 @@ def _thumbnail(path: str, side: int, framing: Framing | None, *_: int) -> str:
             dimmed = Image.blend(image, Image.new("RGB", image.size, "#444444"), 0.7)
             dimmed.paste(image.crop(box), box)
             ImageDraw.Draw(image := dimmed).rectangle((left, top, box[2] - 1, box[3] - 1), outline="#f97316")
-    image.save(data, "JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(data.getvalue()).decode()
+    image.info.clear()  # such as where a photograph was taken
+    return image

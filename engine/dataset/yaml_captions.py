@@ -16,8 +16,11 @@ _LOOSE_WEIGHT = re.compile(r"^( *- +)(tag:.*\n(?: *\n)*) *(?=weight:)", re.MULTI
 
 def read_yaml_layer(path: str, text: str, separator: str | None) -> tuple[Layer, list[Problem]]:
     """With its warnings."""
-    file = YamlFile(path, _LOOSE_WEIGHT.sub(lambda found: found[1] + found[2] + " " * len(found[1]), tidy(text)))
-    return read_layer(file, file.mapping(), separator)
+    return read_layer(file := open_yaml(path, text), file.mapping(), separator)
+
+
+def open_yaml(path: str, text: str) -> YamlFile:
+    return YamlFile(path, _LOOSE_WEIGHT.sub(lambda found: found[1] + found[2] + " " * len(found[1]), tidy(text)))
 
 
 def read_layer(file: YamlFile, entries: dict[str, Node], separator: str | None) -> tuple[Layer, list[Problem]]:

@@ -23,8 +23,9 @@ def shapes_configs() -> dict[str, Config]:
     }
 
 
-def write_model(folder: Path, family: str) -> None:
+def write_model(folder: str | Path, family: str) -> None:
     """A diffusers folder. The sd15 one draws shapes; the others have random weights."""
+    folder = Path(folder)
     if family != "sd15":
         write_blank_model(folder, family, blank_configs(family, tiny=True))
         return

@@ -96,7 +96,7 @@ def _scene(shapes: list[str], colours: list[str]) -> Scene:
 
 def _pixels(scenes: Iterable[Scene]) -> Tensor:
     images = [scene.draw(shift=(random.uniform(-0.05, 0.05), random.uniform(-0.05, 0.05))) for scene in scenes]
-    return torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2) / 127.5 - 1
+    return torch.from_numpy(np.stack([np.asarray(image) for image in images])).permute(0, 3, 1, 2) / 127.5 - 1
 
 
 def _tokens(scene: Scene) -> Tensor:

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..errors import TagloomError
 from ..files import cache_folder, typed_path
-from ..processes import own_command
+from ..processes import run_apart
 from .checkpoint import Checkpoint, Shapes
 from .sd.layout import describe_file, describe_folder
 
@@ -30,6 +29,12 @@ def find_checkpoint(model: str | None) -> Checkpoint:
     if looks_local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise TagloomError(f"{path}: no such model. {_WANTED}")
     return _folder(_download(model), model)
+
+
+def peek_checkpoint(model: str | None) -> Checkpoint | None:
+    """None where finding it would take a download or a conversion."""
+    path = typed_path(model or "")
+    return find_checkpoint(model) if model and path.exists() and path.suffix.lower() not in _PICKLES else None
 
 
 def read_header(path: Path) -> tuple[Shapes, dict[str, str]]:
@@ -60,11 +65,7 @@ def _converted(path: Path) -> Path:
             digest.update(block)
     target = cache_folder() / "checkpoints" / digest.hexdigest()[:32] / "model.safetensors"
     if not target.exists():
-        done = subprocess.run(
-            own_command("convert", path, target), capture_output=True, encoding="utf-8", errors="replace"
-        )
-        if done.returncode:
-            raise TagloomError(done.stderr.strip().rpartition("\n")[2].removeprefix("Error: ") or f"{path}: too large.")
+        run_apart("convert", path, target)
     return target
 
 

@@ -25,7 +25,7 @@ class _Ignored:
         pass
 
 
-def convert(source: Path, target: Path) -> None:
+def convert(source: str, target: str) -> None:
     if torch.__version__ < "2.6":  # before it, weights_only could be escaped (CVE-2025-32434)
         cause = "this kind of checkpoint can run code when opened, and only torch 2.6 and later prevent that"
         raise TagloomError(cause, "Use its .safetensors version.", source)
@@ -36,5 +36,5 @@ def convert(source: Path, target: Path) -> None:
     except Exception:  # unpickling raises anything
         raise TagloomError("not a checkpoint of weights alone", "Use its .safetensors version.", source) from None
     tensors = {name: tensor.contiguous().clone() for name, tensor in named if isinstance(tensor, torch.Tensor)}
-    with publishing(target) as scratch:
+    with publishing(Path(target)) as scratch:
         save_file(tensors, scratch)

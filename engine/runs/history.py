@@ -17,6 +17,14 @@ class History:
     def read(cls, run: Run) -> "History":
         return cls(run, EventReader(run.events).read())
 
+    def describe(self) -> str:
+        last, state = self.run.header()["last_step"], self.run.latest_state()
+        if self.run.is_busy():
+            return f"Training now, towards step {last}."
+        if self.run.result.exists():
+            return f"Finished at step {last}."
+        return f"Stopped at step {state.step if state else 0} of {last}. {self.progress.message}".strip()
+
     def chain(self) -> list["History"]:
         """The runs that led to this one, and then this one."""
         start = self.run.start()
@@ -50,3 +58,9 @@ class History:
     def describe_best(self) -> list[str]:
         best = self.best_step()
         return [f"The lowest validation loss was at step {best}: {self.saves()[best]}"] if best else []
+
+
+def runs_in(folder: Path) -> dict[str, Run]:
+    """By name, the latest first."""
+    headers = sorted(folder.glob("*/run.json"), key=lambda path: -path.stat().st_mtime)
+    return {header.parent.name: Run(header.parent) for header in headers}

@@ -86,10 +86,7 @@ class Job:
         return f"Close other programs that use the card, or start a new run with some of these: {listed}."
 
     def describe_length(self) -> str:
-        steps, size = self.last_step - self.first_step, self.settings.accumulation
-        epochs = steps * size / max(self.plan.batches_in(0), 1)
-        held = f" {len(self.held_out)} images are held out for validation." * bool(self.held_out)
-        return f"{steps} steps, about {epochs:.3g} epochs, at a learning rate of {self.settings.learning_rate:g}.{held}"
+        return self.check.describe_length(self.last_step - self.first_step, self.settings)
 
     def header(self) -> dict[str, Any]:
         return {

@@ -18,7 +18,6 @@ from ..models.lora_file import read_lora_shape
 from ..randomness import text_key
 from ..settings import TrainSettings
 from ..settings.presets import complete
-from ..settings.training import DEFAULT_STEPS
 from .job import Job
 from .run import Run, State
 
@@ -41,12 +40,7 @@ def plan_job(
     dataset, pictures = survey(captions.dataset, counter, settings.masked_loss)
     dataset = _hold_out(dataset.accepted(), pictures, settings.validation_images)
     job = Job(settings, checkpoint, digest, replace(captions, dataset=dataset), pictures, 0, start)
-    lengths = [settings.steps] if settings.steps else []
-    if settings.epochs:
-        lengths.append(-(-job.plan.batches_for(settings.epochs) // settings.accumulation))
-    if not (steps := min(lengths, default=DEFAULT_STEPS)):
-        raise TagloomError("With these multiply values no image is drawn in so few epochs. Raise either.")
-    return _ending_at(job, job.first_step + steps)
+    return _ending_at(job, job.first_step + job.check.steps(settings))
 
 
 def extend_run(run: Run, steps: int) -> None:

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from functools import cache
 from typing import Any, TypeVar, cast, get_args
 
 from ..errors import TagloomError
@@ -85,7 +84,6 @@ class Group:
         return cls(**{name: values[name] for name in schema(cls) if name in values})
 
 
-@cache
 def schema(*groups: type) -> dict[str, Setting]:
     return {
         f.name: Setting(f.name, cast(type, (*get_args(f.type), f.type)[0]), f.default, **f.metadata)

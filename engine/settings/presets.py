@@ -17,7 +17,8 @@ _FINE_TUNES: dict[str, dict[str, Any]] = {
 
 def complete(settings: TrainSettings, family: str, resolution: int) -> TrainSettings:
     """`family` and `resolution` are the checkpoint's. Completing twice changes nothing."""
-    values = _PLAIN | {"resolution": resolution, "learning_rate": _PLAIN_RATES[settings.mode]}
+    chooses_among_saves = settings.preset != "none" and settings.mode == "lora"
+    values: dict[str, Any] = _PLAIN | {"resolution": resolution, "learning_rate": _PLAIN_RATES[settings.mode]}
     if settings.preset != "none":
         values |= _FINE_TUNES[family] if settings.mode == "full" else _LORAS[settings.preset]
     if settings.optimizer == "prodigy":
@@ -28,7 +29,7 @@ def complete(settings: TrainSettings, family: str, resolution: int) -> TrainSett
         "alpha": (settings.rank or values["rank"]) / (1 if settings.preset == "none" else 2),
         "fused_backward": values["fused_backward"] and settings.allows_fused_backward,
         "samples": bool(settings.sample_prompts or settings.sample_every),
-        "save_every": DEFAULT_INTERVAL if settings.validation_images else None,  # the best is chosen among saves
+        "save_every": DEFAULT_INTERVAL if settings.validation_images or chooses_among_saves else None,
     }
     return replace(settings, **{name: value for name, value in values.items() if getattr(settings, name) is None})
 

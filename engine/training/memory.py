@@ -69,7 +69,9 @@ def _count(trainer: Trainer, batch: Batch) -> np.ndarray:
     blocks, place = trainer.model.blocks(), [-1]
     sizes = np.zeros((2, len(blocks) + 1))
     networks = nn.ModuleList([trainer.model.denoiser, *trainer.model.text_encoders.values()])
-    seen = {StorageWeakRef(t.untyped_storage()): t for t in (*networks.parameters(), *trainer.adapter.leaves)}
+    seen: dict[StorageWeakRef, Tensor] = {
+        StorageWeakRef(t.untyped_storage()): t for t in (*networks.parameters(), *trainer.adapter.leaves)
+    }
 
     def keep(tensor: Tensor) -> None:
         if (storage := StorageWeakRef(tensor.untyped_storage())) not in seen:

@@ -16,11 +16,11 @@ from ..runs.worker import LOCK_PATIENCE
 from .stop import Stop
 
 
-def work(folder: Path, starter: int) -> int:
+def work(folder: str, starter: str) -> int:
     """Returns the exit code."""
-    run = Run(folder)
+    run = Run(Path(folder))
     with run.lock(LOCK_PATIENCE), using_cache():
-        remove_unfinished(folder)
+        remove_unfinished(run.folder)
         resumed = run.events.exists()
         events = EventWriter(run.events)
         events.write("started")
@@ -29,7 +29,7 @@ def work(folder: Path, starter: int) -> int:
             state = run.latest_state()
             events.write("finished" if run.result.exists() else "stopped", step=state.step if state else 0)
 
-        stop = Stop(run, starter, report_end)
+        stop = Stop(run, int(starter), report_end)
         try:
             if not run.result.exists():
                 for change in describe_changes(run) if resumed else ():

@@ -11,7 +11,7 @@ FUSED, PARTS = "to_qkv", ("to_q", "to_k", "to_v")
 
 def fuse(attention: Any) -> None:
     weight = torch.cat([getattr(attention, part).weight for part in PARTS])
-    projection = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    projection = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     projection.weight = nn.Parameter(weight, requires_grad=False)
     for part in PARTS:
         delattr(attention, part)

@@ -1,0 +1,59 @@
+"""What the tab asks of a webui, with the webui's modules mocked."""
+
+import importlib
+import os
+import sys
+from unittest.mock import MagicMock
+
+import pytest
+from kit import IMAGE, write
+
+from tagloom.engine.errors import TagloomError
+from tagloom.engine.runs.delivery import deliver
+from tagloom.engine.settings import DatasetSettings
+
+
+def test_a_shared_webui_reads_only_its_owners_folders(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "modules", MagicMock())
+    webui = importlib.import_module("tagloom.ui.webui")
+    write(tmp_path, {"open/a.png": IMAGE, "private/b.png": IMAGE, "open/list.json": '[{"image": "../private/b.png"}]'})
+    monkeypatch.setenv("TAGLOOM_DATASETS", str(tmp_path / "open"))
+    host, webui.shared.cmd_opts.webui_is_non_local = webui.Webui(), True
+    assert len(host.read_dataset(DatasetSettings(tmp_path / "open")).examples) == 1
+    for path in ("private", "open/../private", "open/list.json"):
+        with pytest.raises(TagloomError, match="TAGLOOM_DATASETS"):
+            host.read_dataset(DatasetSettings(tmp_path / path))
+    with pytest.raises(TagloomError, match="from the list"):
+        host.check_model(str(tmp_path / "private"))
+    webui.shared.cmd_opts.webui_is_non_local = False
+    assert len(host.read_dataset(DatasetSettings(tmp_path / "private")).examples) == 1
+
+
+def test_delivery_replaces_no_file_and_copies_once(tmp_path):
+    write(tmp_path, {"new.safetensors": "new", "loras/cat.safetensors": "old"})
+    for _ in range(2):
+        assert deliver(tmp_path / "new.safetensors", tmp_path / "loras", "cat").name == "cat-2.safetensors"
+    assert {path.name: path.read_text() for path in (tmp_path / "loras").iterdir()} == {
+        "cat.safetensors": "old",
+        "cat-2.safetensors": "new",
+    }
+
+
+@pytest.mark.parametrize("way", ["caption file", "metadata file", "linked image", "linked caption"])
+def test_a_shared_webui_shows_nothing_that_a_dataset_points_to_outside(tmp_path, monkeypatch, way):
+    monkeypatch.setitem(sys.modules, "modules", MagicMock())
+    webui = importlib.import_module("tagloom.ui.webui")
+    monkeypatch.setenv("TAGLOOM_DATASETS", str(tmp_path / "open"))
+    webui.shared.cmd_opts.webui_is_non_local = True
+    write(tmp_path / "private", {"b.png": IMAGE, "b.txt": "secret", "m.json": '{"a": {"caption": "secret"}}'})
+    files = {"a.png": IMAGE, "l.json": '[{"image": "a.png", "caption": "../private/b.txt"}]'}
+    files["d.toml"] = "[[datasets]]\n[[datasets.subsets]]\nimage_dir = '.'\nmetadata_file = '../private/m.json'"
+    folder = write(tmp_path / "open", files)
+    if way.startswith("linked"):
+        if os.name == "nt":
+            pytest.skip("making a link needs a privilege on Windows")
+        link, target = ("c.png", "b.png") if way == "linked image" else ("a.txt", "b.txt")
+        (folder / link).symlink_to(tmp_path / "private" / target)
+    data = folder / {"caption file": "l.json", "metadata file": "d.toml"}.get(way, "")
+    with pytest.raises(TagloomError, match="TAGLOOM_DATASETS"):
+        webui.Webui().read_dataset(DatasetSettings(data))

@@ -1,0 +1,92 @@
+"""The tab's HTML. Users' text is escaped here, and nowhere else is any HTML written around it."""
+
+from collections.abc import Callable, Iterable
+from html import escape
+from pathlib import Path
+
+from PIL import Image
+
+from ..engine.dataset.exposure import RARELY, TagExposure
+from ..engine.dataset.views import LEGEND, Chip, Shown, data_url, thumbnail
+from ..engine.errors import TagloomError
+from ..engine.runs.charts import HEIGHT, WIDTH, loss_chart
+from ..engine.runs.history import History
+
+_MOST_ROUNDS = 24
+
+
+def message(text: str, kind: str = "note") -> str:
+    return f'<div class="tagloom-{kind}">{escape(text)}</div>' if text else ""
+
+
+def attempt(render: Callable[[], str]) -> str:
+    try:
+        return render()
+    except (TagloomError, OSError) as error:
+        return message(str(error), "error")
+
+
+def bar(share: float, kind: str = "") -> str:
+    return f'<div class="tagloom-bar"><div class="tagloom-{kind}" style="width:{100 * share:.1f}%"></div></div>'
+
+
+def shares(rows: Iterable[tuple[str, float, str]], rare: float = 0) -> str:
+    """A bar chart, from each row's name, share and figures."""
+    return "".join(
+        f'<div class="tagloom-share"><span>{escape(name)}</span>{bar(share, "rare" * (share < rare))}'
+        f"<small>{escape(figures)}</small></div>"
+        for name, share, figures in rows
+    )
+
+
+def exposure(tags: Iterable[TagExposure], counted: bool = False) -> str:
+    def figures(tag: TagExposure) -> str:
+        place = f" · place {tag.mean_position:.1f}" if tag.mean_position else ""
+        return f"{tag.seen:.0%}{place}" + f" · {tag.images} image{'s' * (tag.images != 1)}" * counted
+
+    return shares(((tag.tag, tag.seen, figures(tag)) for tag in tags), RARELY)
+
+
+def chips(pieces: Iterable[Chip]) -> str:
+    return "".join(
+        f'<span class="tagloom-chip tagloom-{kind}">{escape(text)}{f"<small> ×{weight}</small>" * bool(weight)}</span>'
+        for text, kind, weight in pieces
+    )
+
+
+def head(image: Image.Image | None, title: str) -> str:
+    legend = chips(Chip(name, kind, "") for kind, name in LEGEND.items())
+    return f'<div class="tagloom-head">{picture(image) if image else ""}<div>{message(title)}{legend}</div></div>'
+
+
+def picture(image: Image.Image) -> str:
+    return f'<img class="tagloom-picture" alt="" src="{data_url(image)}">'
+
+
+def draw(shown: Shown) -> str:
+    pieces = f'<div title="{escape(shown.caption)}">{chips(shown.chips)}</div>'
+    return f'<div class="tagloom-draw">{pieces}{bar(shown.fill)}<small>{shown.facts}</small></div>'
+
+
+def curves(history: History) -> str:
+    chart = loss_chart(history.chain())
+    lines = "".join(
+        f'<polyline points="{" ".join(f"{x},{y}" for x, y in line)}" stroke="{colour}" stroke-width="{width**2 / 2}"/>'
+        for line, colour, width in chart.lines
+    )
+    words = "".join(f'<text x="{x}" y="{y}" fill="{colour}">{text}</text>' for (x, y), text, colour in chart.words)
+    return f'<svg class="tagloom-chart" viewBox="0 0 {WIDTH} {HEIGHT}">{lines}{words}</svg>' * bool(lines)
+
+
+def samples(history: History) -> str:
+    """A column for each step, so that one prompt's pictures stand in a row."""
+    rounds, saves, best = history.samples(), history.saves(), history.best_step()
+    spaced = list(rounds)[:: len(rounds) // _MOST_ROUNDS + 1]
+    steps = [step for step in rounds if step in (*spaced, best, max(rounds))]
+
+    def column(step: int, paths: list[Path]) -> str:
+        title = f"Step {step}" + (" · best" if step == best else " · saved" * (step in saves))
+        return f"<div><small>{title}</small>{''.join(picture(thumbnail(str(path), 320)) for path in paths)}</div>"
+
+    columns = "".join(column(step, rounds[step]) for step in steps)
+    return f'<div class="tagloom-samples">{columns}</div>' * bool(columns)

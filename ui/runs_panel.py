@@ -1,0 +1,102 @@
+"""Earlier runs: their settings, curves, samples and saves."""
+
+from dataclasses import asdict
+from typing import Any
+
+import gradio as gr
+
+from ..engine.errors import TagloomError
+from ..engine.runs.history import History, runs_in
+from ..engine.runs.run import Run
+from ..engine.runs.setup import extend_run
+from ..engine.settings import SETTINGS
+from ..engine.settings.config import config_text
+from . import markup
+from .library import Library, Values
+from .training import send
+from .widgets import Form
+
+
+class RunsPanel:
+    def __init__(self, library: Library, form: Form) -> None:
+        self._host, self._form = library.host, form
+        with gr.Row():
+            with gr.Column(scale=2):
+                form.add("run", gr.Dropdown, [], label="Run", allow_custom_value=True)
+                form.add(
+                    "total", gr.Textbox, label="Steps in all", info="Raise it to train a finished run on.", max_lines=1
+                )
+                form.add("extend", gr.Button, "Resume or extend")
+                form.add("model_step", gr.Dropdown, [], label="Save", allow_custom_value=True)
+                form.add("send", gr.Button, "Send to the model folder" if self._host.lists_models else "Show its path")
+                form.add("sent", gr.HTML)
+                with gr.Accordion("Its settings", open=False):
+                    form.add("recorded", gr.HTML)
+            with gr.Column(scale=3):
+                form.add("history", gr.HTML)
+
+    def wire(self) -> list[dict[str, Any]]:
+        """Returns the calls that show it anew."""
+        form = self._form
+        show = form.call(self._show, ["run"], "history recorded total model_step sent")
+        form.on_change(["run"], show)
+        form["extend"].click(**form.call(self._extend, ["run", "total"], "sent panels"))
+        form["send"].click(**form.call(self._send, ["run", "model_step"], "sent"))
+        return [form.call(self._list, ["run"], "run"), show]
+
+    def _run(self, values: Values) -> Run:
+        if not (run := runs_in(self._host.runs).get(values.get("run") or "")):
+            raise TagloomError(f"Pick a run. They appear here once they are in {self._host.runs}")
+        return run
+
+    def _list(self, values: Values) -> dict[str, Any]:
+        names = list(runs_in(self._host.runs))
+        return {
+            "run": gr.update(
+                choices=names, value=values["run"] if values.get("run") in names else next(iter(names), None)
+            )
+        }
+
+    def _show(self, values: Values) -> dict[str, Any]:
+        try:
+            history = History.read(run := self._run(values))
+            header, saves, best = run.header(), history.saves(), history.best_step()
+            recipe = {name: value for step in header["recipe"]["steps"] for name, value in step.items()}
+            recorded = config_text(recipe | {"seed": header["recipe"]["seed"]} | asdict(run.settings()))
+            view = markup.message(history.describe()) + markup.curves(history) + markup.samples(history)
+        except (TagloomError, OSError) as error:
+            return {
+                "history": markup.message(str(error)),
+                "recorded": "",
+                "model_step": gr.update(choices=[], value=None),
+            }
+        labels = {step: f"step {step}" + " (lowest validation loss)" * (step == best) for step in saves}
+        return {
+            "history": view,
+            "recorded": markup.message(recorded, "table"),
+            "total": str(header["last_step"]),
+            "model_step": gr.update(choices=list(labels.values()), value=labels.get(best or max(saves, default=0))),
+            "sent": "",
+        }
+
+    def _extend(self, values: Values) -> dict[str, Any]:
+        try:
+            run, training = self._run(values), self._host.training
+            if training.busy:
+                raise TagloomError("A run is training already. Stop it first.")
+            extend_run(run, SETTINGS["steps"].parse(values.get("total")) or run.header()["last_step"])
+            if run.result.exists():
+                raise TagloomError("This run is finished. To train on, raise its steps.")
+            training.start(self._host, lambda _: (run, ""))
+        except (TagloomError, OSError) as error:
+            return {"sent": markup.message(str(error), "error")}
+        return {"sent": "", "panels": gr.update(selected="train")}
+
+    def _send(self, values: Values) -> dict[str, Any]:
+        def render() -> str:
+            run, steps = self._run(values), [word for word in str(values.get("model_step")).split() if word.isdecimal()]
+            if not steps:
+                raise TagloomError("Pick a save.")
+            return markup.message(send(self._host, run, History.read(run).save_of(int(steps[0]))), "done")
+
+        return {"sent": markup.attempt(render)}
