@@ -23,7 +23,7 @@ NEEDS_HOST = pytest.mark.skipif(not HOST, reason="set COMFYUI_DIR to a ComfyUI c
 class Comfy:
     def __init__(self, base):
         self.base = base
-        shutil.copytree(ROOT, base / "custom_nodes" / "tag-loom pack", ignore=shutil.ignore_patterns(".*"))
+        shutil.copytree(ROOT, base / "custom_nodes" / "tag-loom", ignore=shutil.ignore_patterns(".*"))
         shutil.copy(Path(__file__).with_name("comfy_probe.py"), base / "custom_nodes")
         for kind in ("checkpoints", "loras"):
             (base / "models" / kind).mkdir(parents=True)

@@ -30,12 +30,12 @@ def test_the_pack_loads_with_its_help_and_templates(comfy):
     nodes = {name: info for name, info in comfy.call("/object_info").items() if name.startswith("Tagloom")}
     assert len(nodes) == 20
     assert not re.search(r"FAILED.*tag-loom|tag-loom.*(toml|Error)", comfy.log())
-    (script,) = (route for route in comfy.call("/extensions") if route.endswith("tagloom.js"))
+    assert "/extensions/tag-loom/tagloom.js" in comfy.call("/extensions")
     for name, info in nodes.items():
-        page = comfy.fetch(script.replace("tagloom.js", f"docs/{name}.md")).decode()
+        page = comfy.fetch(f"/extensions/tag-loom/docs/{name}.md").decode()
         assert page.startswith(f"# {info['display_name']}\n")
-    assert sorted(comfy.call("/workflow_templates")["tag-loom pack"]) == [path.stem for path in TEMPLATES]
-    assert comfy.fetch(quote(f"/api/workflow_templates/tag-loom pack/{TEMPLATES[0].name}")) == TEMPLATES[0].read_bytes()
+    assert sorted(comfy.call("/workflow_templates")["tag-loom"]) == [path.stem for path in TEMPLATES]
+    assert comfy.fetch(quote(f"/api/workflow_templates/tag-loom/{TEMPLATES[0].name}")) == TEMPLATES[0].read_bytes()
 
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
@@ -205,7 +205,9 @@ def test_no_worker_outlives_a_killed_host_and_the_graph_goes_on_after_a_restart(
     try:
         wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 15)
     finally:
+        (comfy.base / "custom_nodes" / "tag-loom").rename(comfy.base / "custom_nodes" / "tag-loom (a copy)")
         comfy.start()
+    assert b"registerExtension" in comfy.fetch("/extensions/tagloom/tagloom.js")
     assert 0 < run.latest_state().step < 20
     comfy.run(graph)
     assert trained_steps(run) == list(range(1, 21))

@@ -40,7 +40,7 @@ def test_a_template_opens_with_nothing_overlapping_and_saves_as_it_was(page, pat
         page.evaluate("() => JSON.parse(JSON.stringify(app.graph.serialize()))"),
         json.loads(path.read_bytes()),
     )
-    first, second = ({node["id"]: node.get("widgets_values") for node in one["nodes"]} for one in (saved, shipped))
+    first, second = ({node["id"]: node.get("widgets_values", []) for node in one["nodes"]} for one in (saved, shipped))
     assert first == second
 
 

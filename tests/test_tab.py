@@ -47,7 +47,7 @@ def test_train_reload_stop_resume_and_extend(tab, runs, data, models):
 
 def test_the_demo_takes_two_buttons(tab, runs):
     tab["demo"].click()
-    expect(tab["report"]).to_contain_text("32 images at 64 px")
+    expect(tab["report"]).to_contain_text("56 images at 64 px")
     tab.press("Train")
     expect(tab["length"]).to_contain_text("rank 8")
     tab.fill(steps=3)

@@ -77,17 +77,19 @@ def generate(address, prompt):
     return np.asarray(Image.open(io.BytesIO(base64.b64decode(answer["images"][0]))), float), answer["info"]
 
 
+@pytest.fixture(scope="class")
+def address(base):
+    with running(base) as address:
+        yield address
+
+
+@pytest.fixture
+def tab(address):
+    with browser_page(address) as page:
+        yield tab_driver.Tab(page, in_webui=True)
+
+
 class TestOnLoopback:
-    @pytest.fixture(scope="class")
-    def address(self, base):
-        with running(base) as address:
-            yield address
-
-    @pytest.fixture
-    def tab(self, address):
-        with browser_page(address) as page:
-            yield tab_driver.Tab(page, in_webui=True)
-
     def test_the_preview_equals_the_command_lines(self, tab, tagloom, data):
         tab_driver.preview(tab, tagloom, data)
 

@@ -43,7 +43,7 @@ function contents({ picture, text, legend = {}, draws = [], bars = [] }) {
   return [head, ...draws.map(draw), ...bars.map(tagRow)];
 }
 
-app.registerExtension({
+const extension = {
   name: "tagloom.panels",
   init() {
     const href = new URL("chips.css", import.meta.url);
@@ -63,4 +63,7 @@ app.registerExtension({
       if (output?.tagloom) panel.replaceChildren(...output.tagloom.flatMap(contents));
     };
   },
-});
+};
+
+// The host loads this file under the pack's folder name and under its project name.
+if (!globalThis.tagloomPanels) app.registerExtension((globalThis.tagloomPanels = extension));

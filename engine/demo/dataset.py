@@ -1,5 +1,6 @@
 """The demo's dataset, and how the demo trains on it."""
 
+from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
 
@@ -16,7 +17,7 @@ PROMPTS = (
 SETTINGS = {
     "shuffle_tags": True,
     "keep_tags": 1,
-    "steps": 200,
+    "steps": 300,
     "batch_size": 4,
     "rank": 8,
     "learning_rate": 3e-3,
@@ -30,7 +31,12 @@ _FORMATS = {"square": (128, 128), "wide": (160, 104), "tall": (104, 160)}
 
 def write_dataset(folder: Path) -> None:
     write_shapes(folder)
-    write_concept(folder / "zib")
+    looks = list(product(COLOURS, RADII, GROUNDS))
+    _write_scenes(folder / "zib", (Scene("cross", *look) for look in looks))
+    # Without reminders, the model would turn every shape into a cross.
+    _write_scenes(
+        folder / "reminders", (Scene(s, *looks[(7 * n + 5 * m) % 20]) for n, s in enumerate(SHAPES) for m in range(4))
+    )
 
 
 def write_shapes(folder: Path) -> None:
@@ -50,9 +56,9 @@ def write_shapes(folder: Path) -> None:
         scene.draw(*size).save(folder / f"{stem}.png")
 
 
-def write_concept(folder: Path) -> None:
-    folder.mkdir(parents=True)
-    for number, look in enumerate(product(COLOURS, RADII, GROUNDS), 1):
-        scene = Scene("cross", *look)
+def _write_scenes(folder: Path, scenes: Iterable[Scene]) -> None:
+    folder.mkdir()
+    for number, scene in enumerate(scenes, 1):
+        main = CONCEPT if scene.shape == "cross" else f"a {scene.shape}"
         scene.draw(128, 128).save(folder / f"{number:02d}.png")
-        (folder / f"{number:02d}.txt").write_text(", ".join([CONCEPT, *scene.tags]) + "\n", encoding="utf-8")
+        (folder / f"{number:02d}.txt").write_text(", ".join([main, *scene.tags]) + "\n", encoding="utf-8")

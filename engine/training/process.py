@@ -40,13 +40,13 @@ def work(folder: str, starter: str) -> int:
         except Exception as error:
             stop.wait_for_saves()
             traceback.print_exc()
-            events.write("failed", message=_explain(error, run))
+            events.write("failed", message=explain(error, run))
             return 1
         report_end()
     return 0
 
 
-def _explain(error: Exception, run: Run) -> str:
+def explain(error: Exception, run: Run) -> str:
     cause = str(error).strip().partition("\n")[0]
     if isinstance(error, TagloomError):
         return str(error)

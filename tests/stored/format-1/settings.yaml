@@ -1,0 +1,11 @@
+data: data
+model: model
+steps: 4
+rank: 1
+learning_rate: 0.01
+warmup_steps: 0
+device: cpu
+shuffle_tags: true
+max_tokens: 9
+log_captions: true
+seed: 7

@@ -1,0 +1,57 @@
+"""Run folders as earlier releases wrote them: stopped at step 2 of 4, on the demo model. They must open for ever.
+
+`finished.safetensors` is the result that the same release reached from there. ROOT stands for the folder's own path.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from kit import train_here
+from safetensors.torch import load_file
+
+from tagloom.engine.dataset.caption_set import CaptionSet
+from tagloom.engine.demo.model import write_model
+from tagloom.engine.models.finder import find_checkpoint
+from tagloom.engine.runs.changes import describe_changes
+from tagloom.engine.runs.history import History
+from tagloom.engine.runs.run import FORMAT, Run
+from tagloom.engine.runs.setup import create_named_run, plan_job
+from tagloom.engine.settings import TrainSettings
+from tagloom.engine.settings.config import read_config
+from tagloom.engine.settings.presets import with_samples
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def run(request, tmp_path):
+    root = shutil.copytree(Path(__file__).with_name("stored") / f"format-{request.param}", tmp_path / "stored")
+    write_model(root / "model", "sd15")
+    digest = find_checkpoint(str(root / "model")).digest()  # the libraries differ in how they lay out the files
+    for path in (root / "run").glob("*.json*"):
+        text = path.read_text("utf-8").replace("DIGEST", digest)
+        path.write_bytes(
+            text.replace("ROOT/", json.dumps(str(root / "x"))[1:-2])
+            .replace("data/", json.dumps(str(Path("data", "x")))[1:-2])
+            .encode()
+        )
+    assert Run(root / "run").header()["format"] == request.param
+    return Run(root / "run")
+
+
+def test_it_resumes_to_the_same_result(run):
+    assert list(describe_changes(run)) == []
+    assert History.read(run).describe() == "Stopped at step 2 of 4."
+    results = (train_here(run).result, run.folder.with_name("finished.safetensors"), run.save_at(2))
+    ours, theirs, halfway = (torch.cat([t.flatten().float() for _, t in sorted(load_file(p).items())]) for p in results)
+    assert (ours - theirs).norm() < 0.05 * (halfway - theirs).norm()
+    assert [step for step, _ in History.read(run).progress.losses] == [1, 2, 3, 4]
+    assert run.caption_log.read_bytes() == run.folder.with_name("finished.jsonl").read_bytes()
+
+
+def test_the_same_workflow_finds_it_again(run, monkeypatch):
+    monkeypatch.chdir(run.folder.parent)
+    values = read_config(Path("settings.yaml"))
+    job = plan_job(CaptionSet.from_settings(values), with_samples(TrainSettings.pick(values)))
+    assert create_named_run(run.folder.parent, "run", job, reuse=True) == run
