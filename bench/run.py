@@ -7,24 +7,27 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-NAMES = ("step", "captions", "scan")
+NAMES = ("ops", "step", "startup", "gpu", "memory", "captions", "scan", "ui", "shuffle")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=NAMES)
     parser.add_argument("--json", action="store_true", help="print one JSON object for each case")
-    parser.add_argument("--tiny", action="store_true", help="rehearse at a size that takes seconds")
-    parser.add_argument(
-        "--vae", help="step: a diffusers VAE, such as stabilityai/sd-vae-ft-mse, in place of a random one"
-    )
+    parser.add_argument("--tiny", action="store_true", help="rehearse at a small size, on any device")
+    parser.add_argument("--kohya", help="step, startup, gpu: a checkout of kohya's sd-scripts, as one more baseline")
+    parser.add_argument("--kohya-python", help="the Python that runs it. Default: this one")
     parser.add_argument("--everydream2", help="scan: a checkout of EveryDream2, to compare the first scan with")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TAGLOOM_CACHE"] = str(Path(scratch, "cache"))
-        for case, unit, ours, baseline in import_module(f"{options.name}_bench").cases(Path(scratch), options):
-            row = {"case": case, "unit": unit, "ours": ours, "baseline": baseline, "ratio": baseline / ours}
-            text = f"{case}: {ours:.3g} {unit} against {baseline:.3g} ({row['ratio']:.2f}x)"
+        os.environ |= {"TAGLOOM_CACHE": str(Path(scratch, "cache")), "HF_HUB_OFFLINE": "1"}
+        module = import_module(f"{options.name}_bench")
+        for case, unit, ours, baseline, *more in module.cases(Path(scratch), options):
+            ratio = ours / baseline if getattr(module, "MORE_IS_BETTER", False) else baseline / ours
+            extras = more[0] if more else {}
+            row = {"case": case, "unit": unit, "ours": ours, "baseline": baseline, "ratio": ratio} | extras
+            text = f"{case}: {ours:.5g} {unit} against {baseline:.5g} ({ratio:.2f}x)"
+            text += "".join(f", {name.replace('_', ' ')} {value:.3g}" for name, value in extras.items())
             print(json.dumps(row) if options.json else text, flush=True)
 
 

@@ -45,7 +45,7 @@ def test_every_killed_run_ends_as_an_unbroken_one(tmp_path, data, models):
     start = time.monotonic()
     assert not train(whole)
     seconds, chance, kills = time.monotonic() - start, random.Random(0), 0
-    while kills < int(os.environ.get("TAGLOOM_KILLS", 6)):
+    while kills < int(os.environ.get("TAGLOOM_KILLS", 15)):
         run = make_run(tmp_path / f"after-{kills}-{chance.random()}" / "run", data, models["sd15"], **SETTINGS)
         while train(run, chance.uniform(0, 0.6 * seconds)):
             kills += 1

@@ -35,6 +35,9 @@ def base(tmp_path_factory, cache):
     shutil.copytree(ROOT, extension := base / "extensions" / "tag-loom ext", ignore=shutil.ignore_patterns(".*"))
     (base / "models" / "Stable-diffusion").mkdir(parents=True)
     write_thin_checkpoint(base / "models" / "Stable-diffusion" / "thin.safetensors", "sd15")
+    if (config := Path(HOST, "configs", "v1-inference.yaml")).exists():  # A1111 does not read sizes from the tensors
+        thin = re.sub(r"channel_mult: .*", "channel_mult: [1, 1, 1, 1]", config.read_text())
+        write(base, {"models/Stable-diffusion/thin.yaml": thin})
     before = packages()
     subprocess.run([PYTHON, extension / "install.py"], cwd=HOST, env=os.environ | {"PYTHONPATH": HOST}, check=True)
     assert before <= packages()

@@ -47,7 +47,7 @@ class DatasetPanel:
     def wire(self) -> list[dict[str, Any]]:
         """Returns the calls that show it anew."""
         form, inputs = self._form, [*SETTINGS, "find", "problem", "page"]
-        gallery = form.call(self._gallery, inputs, "gallery rows paging")
+        gallery = form.call(self.gallery, inputs, "gallery rows paging")
         form.on_change(["find", "problem", "page"], gallery)
         return [gallery, form.call(self._report, SETTINGS, "report"), gallery]  # crops are known after the check
 
@@ -64,7 +64,7 @@ class DatasetPanel:
 
         return {"report": markup.attempt(render)} if values.get("data") else {}
 
-    def _gallery(self, values: Values) -> dict[str, Any]:
+    def gallery(self, values: Values) -> dict[str, Any]:
         try:
             examples, kind = self._library.captions(values).dataset.examples, PROBLEMS.get(values.get("problem", ""))
             check = self._library.check(values) if self._library.has_checked or kind is not None else None

@@ -40,8 +40,8 @@ class Hardware:
         """Leave a frozen network in the host's memory. Each layer comes to the device only while it computes."""
         for layer in network.modules() if self.device.type != "cpu" else ():
             if home := dict(layer.named_parameters(recurse=False)):
-                layer.register_forward_pre_hook(partial(_place, home, self.device))
-                layer.register_forward_hook(partial(_place, home, torch.device("cpu")), always_call=True)
+                layer.register_forward_pre_hook(partial(_bring, home, self.device))
+                layer.register_forward_hook(partial(_put_back, home), always_call=True)
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if torch.__version__ < "2.5" or (self.device.type == "cuda" and not find_spec("triton")):
@@ -70,8 +70,12 @@ class Hardware:
         return f"{name} in {self.precision}"
 
 
-def _place(home: dict[str, torch.nn.Parameter], device: torch.device, layer: torch.nn.Module, *_: Any) -> None:
-    layer._parameters.update({name: weight.to(device) for name, weight in home.items()})  # type: ignore[misc]
+def _bring(home: dict[str, Any], device: torch.device, layer: torch.nn.Module, *_: Any) -> None:
+    layer._parameters.update({name: weight.to(device) for name, weight in home.items()})
+
+
+def _put_back(home: dict[str, Any], layer: torch.nn.Module, *_: Any) -> None:
+    layer._parameters.update(home)
 
 
 def choose_hardware(settings: TrainSettings) -> Hardware:
