@@ -18,10 +18,12 @@ from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.demo.model import write_model
 from tagloom.engine.demo.recognition import recognise
 from tagloom.engine.demo.shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
+from tagloom.engine.runs.job import Job
 from tagloom.engine.runs.setup import plan_job
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.loop import load, tuned_steps
 from tagloom.engine.training.samples import draw_samples
+from tagloom.engine.training.step import Trainer
 
 MORE_IS_BETTER = True
 # One token each, and unknown to the model.
@@ -49,7 +51,7 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
             yaml.safe_dump({"main_prompt": f"a {scene.shape}", "tags": tags})
         )
         scene.draw().save(scratch / "data" / f"{number}.png")
-    seeds, steps = (range(2), 5) if options.tiny else (range(5), 400)
+    seeds, steps = (range(2), 8) if options.tiny else (range(5), 1600)
     base = _SETTINGS | {"data": scratch / "data", "model": scratch / "model", "steps": steps}
     scores = {
         name: [_scores(base | order | {"seed": seed}, scenes) for seed in seeds] for name, order in _ORDERS.items()
@@ -72,8 +74,15 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
 def _scores(values: dict[str, object], scenes: list[Scene]) -> dict[str, float]:
     job = plan_job(CaptionSet.from_settings(values), TrainSettings.pick(values))
     trainer, cache, _ = load(job, None, Mock())
+    scores = {}
     for number, step in enumerate(tuned_steps(job, trainer, cache, 0, Mock()), 1):
         trainer.step(step.batches, number)
+        if number in (job.last_step // 4, job.last_step):
+            scores |= {f"{name}, step {number}": share for name, share in _measure(trainer, job, scenes).items()}
+    return scores
+
+
+def _measure(trainer: Trainer, job: Job, scenes: list[Scene]) -> dict[str, float]:
     chance = random.Random(0)
     asked = chance.sample(scenes, 30)
 
