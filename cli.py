@@ -23,7 +23,7 @@ from .engine.dataset.exposure import describe_exposure, measure_exposure, write_
 from .engine.demo import dataset as demo
 from .engine.errors import TagloomError, not_installed, suggestion
 from .engine.files import numbered, typed_path
-from .engine.models.finder import find_checkpoint
+from .engine.models.finder import find_checkpoint, tokenizer_of
 from .engine.runs.charts import sample_sheet
 from .engine.runs.history import History
 from .engine.runs.run import Run
@@ -35,6 +35,8 @@ from .engine.settings.config import CSV, EPOCH, JSON, OUT, read_config
 Values = dict[str, Any]
 
 EPOCHS = Setting("epochs", int, None, "How many epochs to show. Default: 1.", 1, 10**6)
+MODEL = replace(SETTINGS["model"], help="Count tokens as this model does.")
+START = Setting("start", bool, True, "With --no_start, only make the run folder: for resume, or for your own torchrun.")
 CONFIG = Setting("config", str, None, "A YAML file of settings. Flags win over it.")
 
 
@@ -44,7 +46,7 @@ class _Exit(Exception):
 
 def captions(values: Values) -> None:
     """Show the captions exactly as training will use them."""
-    caption_set = CaptionSet.from_settings(values).accepted()
+    caption_set = _counted(values).accepted()
     _warn(caption_set)
     draws = caption_set.preview(values.get("epoch", 0), values.get("epochs") or 1)
     _print((draw.to_json() for draw in draws) if values.get("json") else describe(draws), sys.stdout)
@@ -52,7 +54,7 @@ def captions(values: Values) -> None:
 
 def check(values: Values) -> None:
     """Report all that is wrong or doubtful in a dataset, and how it will be trained."""
-    settings, caption_set = TrainSettings.pick(values), CaptionSet.from_settings(values)
+    settings, caption_set = TrainSettings.pick(values), _counted(values)
     if settings.model and not settings.resolution:
         settings = replace(settings, resolution=find_checkpoint(settings.model).resolution)
     with _counter("Checking images") as counter:
@@ -64,7 +66,7 @@ def check(values: Values) -> None:
 
 def exposure(values: Values) -> None:
     """Show how often each tag reaches the model."""
-    caption_set = CaptionSet.from_settings(values).accepted()
+    caption_set = _counted(values).accepted()
     _warn(caption_set)
     report = measure_exposure(caption_set, values.get("epoch", 0), values.get("epochs") or 10)
     if values.get("csv"):
@@ -84,7 +86,8 @@ def train(values: Values) -> None:
         job = plan_job(caption_set, settings, counter=counter)
     run = create_run(folder, job)
     _print([*job.check.describe(most=3), job.describe_length()], sys.stderr)
-    _follow(run)
+    if values.get("start", True):
+        _follow(run)
 
 
 def resume(values: Values) -> None:
@@ -92,7 +95,7 @@ def resume(values: Values) -> None:
     run = Run(typed_path(values["run"]))
     if values.get("steps"):
         extend_run(run, values["steps"])
-    _follow(run)
+    _follow(run, values.get("processes"))
 
 
 def ui(values: Values) -> None:
@@ -114,7 +117,11 @@ def run_demo(values: Values) -> None:
     demo.write_dataset(data)
     write_model(model, family := values.get("family", "sd15"))
     learns = family == "sd15"
-    train(demo.SETTINGS | {"data": data, "model": model, "out": run} | ({} if learns else demo.BLANK_SETTINGS))
+    train(
+        demo.SETTINGS
+        | {"data": data, "model": model, "out": run}
+        | ({} if learns else demo.BLANK_SETTINGS | {"resolution": 128 if family in demo.FLOW_FAMILIES else None})
+    )
     if learns:
         before, *_, after = History.read(Run(run)).samples().values()
         sheet = next(path for path in numbered(folder, "before-and-after", ".png") if not path.exists())
@@ -129,6 +136,18 @@ def run_demo(values: Values) -> None:
         f"  What each step taught: {Run(run).caption_log}\n"
         f'Next, try:  tagloom captions "{data}" --shuffle_tags --epochs 2    or:  tagloom ui'
     )
+
+
+def _counted(values: Values) -> CaptionSet:
+    """With the tokenizer of `model`. A config file's model need not be on the machine that previews."""
+    try:
+        tokenizer = tokenizer_of(values["model"]) if values.get("model") else None
+    except TagloomError as error:
+        if not values.get("config"):
+            raise
+        tokenizer = None
+        print(f"Warning: tokens are counted without the model. {error}", file=sys.stderr)
+    return CaptionSet.from_settings(values).counted_by(tokenizer)
 
 
 def _warn(caption_set: CaptionSet) -> None:
@@ -150,8 +169,8 @@ def _counter(title: str) -> Iterator[Callable[[int, int], None]]:
         yield count
 
 
-def _follow(run: Run) -> None:
-    with Worker(run) as worker:
+def _follow(run: Run, processes: int | None = None) -> None:
+    with Worker(run, processes) as worker:
         try:
             _show_progress(worker)
         except KeyboardInterrupt:
@@ -185,26 +204,32 @@ _CAPTION_FLAGS = [*schema(*CAPTION_GROUPS).values(), CONFIG]
 _DATA = ("data", "?", SETTINGS["data"].help)
 # For each command: what runs it, its positional argument, and its flags.
 COMMANDS: dict[str, tuple[Callable[[Values], None], tuple[str, str | None, str] | None, list[Setting]]] = {
-    "captions": (captions, _DATA, [EPOCH, EPOCHS, JSON, *_CAPTION_FLAGS]),
+    "captions": (captions, _DATA, [EPOCH, EPOCHS, JSON, MODEL, *_CAPTION_FLAGS]),
     "check": (
         check,
         _DATA,
         [
             JSON,
-            *(SETTINGS[name] for name in ("resolution", "batch_size", "accumulation", "masked_loss", "model")),
+            *(
+                SETTINGS[name]
+                for name in ("resolution", "batch_size", "accumulation", "processes", "masked_loss", "model")
+            ),
             *_CAPTION_FLAGS,
         ],
     ),
     "exposure": (
         exposure,
         _DATA,
-        [EPOCH, replace(EPOCHS, help="How many epochs to count. Default: 10."), JSON, CSV, *_CAPTION_FLAGS],
+        [EPOCH, replace(EPOCHS, help="How many epochs to count. Default: 10."), JSON, CSV, MODEL, *_CAPTION_FLAGS],
     ),
-    "train": (train, None, [OUT, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
+    "train": (train, None, [OUT, START, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
     "resume": (
         resume,
         ("run", None, "The run folder."),
-        [replace(SETTINGS["steps"], help="Train to this many steps in all.")],
+        [
+            replace(SETTINGS["steps"], help="Train to this many steps in all."),
+            replace(SETTINGS["processes"], default=None, help="Share the same batches among this many GPUs."),
+        ],
     ),
     "ui": (
         ui,
@@ -219,7 +244,7 @@ COMMANDS: dict[str, tuple[Callable[[Values], None], tuple[str, str | None, str] 
         None,
         [
             Setting("out", str, None, "Default: tagloom-demo."),
-            Setting("family", str, "sd15", "The tiny model's kind.", choices=demo.FAMILIES),
+            Setting("family", str, "sd15", "The tiny model's kind.", choices=demo.FAMILIES + demo.FLOW_FAMILIES),
         ],
     ),
 }

@@ -143,9 +143,7 @@ class Race:
 
     def _file(self) -> Path:
         if not (file := self.scratch / f"{self.family}.safetensors").exists():
-            model = open_model(find_checkpoint(str(self._folder())), TrainSettings())
-            model.load_denoiser(torch.device("cpu"), torch.float16)
-            model.export(file, False, {})
+            open_model(find_checkpoint(str(self._folder())), TrainSettings()).export(file, {}, {})
         return file
 
 

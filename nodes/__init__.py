@@ -21,6 +21,7 @@ _NODES = {
     "Optimizer Settings": settings.OptimizerSettingsNode,
     "Loss Settings": settings.LossSettingsNode,
     "Sample Settings": settings.SampleSettingsNode,
+    "FLUX and Anima Settings": settings.FlowSettingsNode,
     "Apply State": states.ApplyState,
     "Load State": states.LoadState,
 }

@@ -1,6 +1,6 @@
 """Nodes that hold Train Step's less common settings. Each passes on those that it is given."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import folder_paths
 
@@ -14,6 +14,7 @@ class SettingsNode(Node):
     RETURN_NAMES = ("settings",)
     OUTPUT_TOOLTIPS = ("For Train Step, or for another settings node.",)
     NAMES: str
+    FILES: ClassVar[dict[str, str]] = {}  # settings that name a file, with the host's folder that it must be in
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:
@@ -23,9 +24,13 @@ class SettingsNode(Node):
     @classmethod
     def special(cls) -> Inputs:
         """Widgets that differ from their setting's usual one."""
-        return {}
+        lists = {name: ["none", *folder_paths.get_filename_list(folder)] for name, folder in cls.FILES.items()}
+        return {name: (files, {"default": "none", "tooltip": SETTINGS[name].help}) for name, files in lists.items()}
 
     def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
+        for name, folder in self.FILES.items():
+            file = values.get(name, "none")
+            values[name] = None if file == "none" else folder_paths.get_full_path_or_raise(folder, file)
         return ((settings or {}) | chosen({name: values[name] for name in self.NAMES.split() if name in values}),)
 
 
@@ -34,23 +39,20 @@ class TrainSettingsNode(SettingsNode):
     NAMES = (
         "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction warmup_steps "
         "weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states log_captions "
-        "cuda_graphs compile"
+        "cuda_graphs compile processes shard"
     )
 
 
 class LoraSettingsNode(SettingsNode):
     DESCRIPTION = "LoCon, DoRA, LoRA+, and a LoRA to start from."
     NAMES = "conv_rank dora lora_plus initial_lora"
+    FILES: ClassVar = {"initial_lora": "loras"}
 
-    @classmethod
-    def special(cls) -> Inputs:
-        loras = ["none", *folder_paths.get_filename_list("loras")]
-        return {"initial_lora": (loras, {"default": "none", "tooltip": SETTINGS["initial_lora"].help})}
 
-    def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
-        name = values.get("initial_lora", "none")
-        path = None if name == "none" else folder_paths.get_full_path_or_raise("loras", name)
-        return super().run(settings, **values | {"initial_lora": path})
+class FlowSettingsNode(SettingsNode):
+    DESCRIPTION = "The text encoder and VAE files of a FLUX or Anima model, 8-bit weights and timesteps."
+    NAMES = "text_encoder_file clip_file vae_file base_8bit timestep_sampling timestep_shift"
+    FILES: ClassVar = {"text_encoder_file": "text_encoders", "clip_file": "text_encoders", "vae_file": "vae"}
 
 
 class OptimizerSettingsNode(SettingsNode):

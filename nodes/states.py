@@ -4,7 +4,9 @@ from typing import Any
 
 import folder_paths
 from comfy import sd, utils
+from safetensors import safe_open
 
+from ..engine.models.checkpoint import Checkpoint
 from ..engine.runs.history import History
 from ..engine.runs.run import State
 from .inputs import STATE, Inputs, Node
@@ -29,7 +31,9 @@ class ApplyState(Node):
         path, settings = str(History.read(state.run).save_of(state.step)), state.run.settings()
         if settings.mode == "lora":
             return sd.load_lora_for_models(model, clip, utils.load_torch_file(path, safe_load=True), strength, strength)
-        trained_model, trained_clip, _ = _load(path)
+        trained_model, trained_clip, _ = (
+            _load(path) if state.run.checkpoint().is_whole else (sd.load_diffusion_model(path), None, None)
+        )
         model, clip = model.clone(), clip.clone()
         model.add_patches(trained_model.get_key_patches("diffusion_model."), strength, 1 - strength)
         if settings.train_text_encoder:
@@ -56,13 +60,32 @@ class LoadState(Node):
 
     def run(self, state: State, strength: float) -> tuple[Any, ...]:
         job = state.run.job()
-        if job.settings.mode == "full" and strength == 1:  # no need to hold two models
-            model, clip, vae = _load(str(History.read(state.run).save_of(state.step)))
-        else:
-            model, clip, vae = _load(job.checkpoint.path)
+        checkpoint, replaced = job.checkpoint, job.settings.mode == "full" and strength == 1  # no need to hold two
+        path = str(History.read(state.run).save_of(state.step)) if replaced else checkpoint.path
+        model, clip, vae = _load(path) if checkpoint.is_whole else _load_parts(path, checkpoint)
+        if not replaced:
             model, clip = ApplyState().run(state, model, clip, strength)
         return model, clip, vae, job.resolution, job.sample_prompts[0]
 
 
 def _load(path: str) -> tuple[Any, Any, Any]:
     return sd.load_checkpoint_guess_config(path, embedding_directory=folder_paths.get_folder_paths("embeddings"))[:3]
+
+
+def _load_parts(path: str, checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
+    """Each part may be a file of its own, or lie in the base model's."""
+
+    def weights(part: str) -> dict[str, Any]:
+        file, prefix = checkpoint.places[part]
+        if file != checkpoint.path:
+            return utils.load_torch_file(file, safe_load=True)
+        with safe_open(file, "pt") as stored:
+            return {key.removeprefix(prefix): stored.get_tensor(key) for key in stored.keys() if key.startswith(prefix)}  # noqa: SIM118
+
+    encoders = [weights(part) for part in checkpoint.places if part.startswith("text_encoder")]
+    kind = getattr(sd.CLIPType, checkpoint.family.upper(), sd.CLIPType.STABLE_DIFFUSION)
+    return (
+        sd.load_diffusion_model(path),
+        sd.load_text_encoder_state_dicts(encoders, clip_type=kind),
+        sd.VAE(weights("vae")),
+    )

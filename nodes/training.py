@@ -1,6 +1,7 @@
 """The node that trains."""
 
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,8 @@ from .display import Meter, showing
 from .images import to_tensor
 from .inputs import CAPTIONS_INPUT, NODE_ID, STATE, TRAIN_SETTINGS, Inputs, Node, widget
 
-_MOST_SAMPLES = 32
+_RECOUNTED = "This model counts T5 tokens. For previews that do so too, set tokenizer to t5 in Token Truncate."
+_MOST_SAMPLES, _MODELS = 32, ("checkpoints", "diffusion_models")
 
 
 class TrainStep(Node):
@@ -44,7 +46,10 @@ class TrainStep(Node):
         return {
             "required": CAPTIONS_INPUT
             | {
-                "checkpoint": (folder_paths.get_filename_list("checkpoints"), {"tooltip": "The model to start from."}),
+                "checkpoint": (
+                    list(dict.fromkeys(chain(*map(folder_paths.get_filename_list, _MODELS)))),
+                    {"tooltip": "The model to start from."},
+                ),
                 "mode": widget("mode", default="lora", tooltip="Train a small LoRA, or fine-tune the full model."),
                 "steps": widget("steps", default=DEFAULT_STEPS, tooltip="How many steps this node trains."),
                 "name": ("STRING", {"default": "tagloom", "tooltip": "The name of the trained file."}),
@@ -68,14 +73,20 @@ class TrainStep(Node):
         **values: Any,
     ) -> dict[str, Any]:
         name, meter, output = safe_name(name), Meter(node_id), Path(folder_paths.get_output_directory())
-        values["model"] = folder_paths.get_full_path_or_raise("checkpoints", checkpoint)
+        values["model"] = folder_paths.get_full_path(_MODELS[0], checkpoint) or folder_paths.get_full_path_or_raise(
+            _MODELS[1], checkpoint
+        )
         earlier = asdict(state.run.settings()) if state else {}
         wanted = with_samples(TrainSettings.pick(earlier | (settings or {}) | values))
         job = plan_job(captions, wanted, state, meter.checking)
         run = create_named_run(output / "tagloom", name, job, reuse=True)
         if not run.result.exists():
             _train(run, meter)
-        models = folder_paths.get_folder_paths("loras" if wanted.mode == "lora" else "checkpoints")[0]
+        kind = "loras" if wanted.mode == "lora" else _MODELS[not job.checkpoint.is_whole]
+        models = min(
+            folder_paths.get_folder_paths(kind), key=lambda folder: Path(folder).name == "unet"
+        )  # its old name
+        recounted = captions.recipe.limit.counter != job.checkpoint.tokenizer
         delivered, history = deliver(run.result, Path(models), name), History.read(run)
         meter.show(1, 1, f"Saved {delivered.name}. Press R to see it in the lists.")
         rounds = list(history.samples().values()) or [[]]
@@ -91,7 +102,13 @@ class TrainStep(Node):
                 for p in rounds[-1]
             ],
             text="\n".join(
-                [job.describe_length(), *history.describe_best(), *history.progress.notes, *job.check.describe(2)]
+                [
+                    job.describe_length(),
+                    *[_RECOUNTED] * recounted,
+                    *history.describe_best(),
+                    *history.progress.notes,
+                    *job.check.describe(2),
+                ]
             ),
         )
 

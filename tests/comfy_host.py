@@ -25,7 +25,7 @@ class Comfy:
         self.base = base
         shutil.copytree(ROOT, base / "custom_nodes" / "tag-loom", ignore=shutil.ignore_patterns(".*"))
         shutil.copy(Path(__file__).with_name("comfy_probe.py"), base / "custom_nodes")
-        for kind in ("checkpoints", "loras"):
+        for kind in ("checkpoints", "loras", "diffusion_models", "text_encoders", "vae"):
             (base / "models" / kind).mkdir(parents=True)
         self.checkpoint("sd15")
         self.start()

@@ -10,13 +10,18 @@ class Probe:
 
     @classmethod
     def INPUT_TYPES(cls):
-        kinds = {"model": "MODEL", "text": "CONDITIONING", "vae": "VAE", "given": "STRING", "found": "STRING"}
-        return {"required": {name: (kind, {}) for name, kind in kinds.items()}}
+        kinds = {"model": "MODEL", "vae": "VAE", "given": "STRING", "found": "STRING"}
+        return {
+            "required": {name: (kind, {}) for name, kind in kinds.items()},
+            "optional": {"text": ("CONDITIONING", {})},
+        }
 
-    def run(self, model, text, vae, given, found):
+    def run(self, model, vae, given, found, text=None):
         inputs = load_file(given)
+        text = text or [[inputs["states"], {"pooled_output": inputs["pooled"], "guidance": 1.0}]]
         latents = vae.encode(inputs["pixels"])
-        sigmas = torch.tensor([model.get_model_object("model_sampling").sigma(inputs["time"]), 0])
+        sigma = inputs["sigma"] if "sigma" in inputs else model.get_model_object("model_sampling").sigma(inputs["time"])
+        sigmas = torch.tensor([sigma, 0])
         euler = samplers.sampler_object("euler")
         denoised = sample.sample_custom(
             model, inputs["noise"], 1, euler, sigmas, text, text, latents, disable_pbar=True

@@ -86,7 +86,7 @@ def train_here(run, stop_after=None):
 def ready(job):
     """A trainer, and the first batch of each of the job's steps."""
     trainer, cache, _ = load(job, None, Mock())
-    return trainer, [step.batches[0] for step in steps(job, cache, 0, trainer.hardware, None)]
+    return trainer, [step.batches[0] for step in steps(job, cache, 0, trainer, False)]
 
 
 def loss_of(trainer, batch):
@@ -99,6 +99,10 @@ def loaded(path, dtype=torch.float32, **settings):
     model.load_denoiser(torch.device("cpu"), dtype)
     model.load_text_encoders(torch.device("cpu"), dtype)
     return model
+
+
+def weights_of(model):
+    return {part: network.state_dict() for part, network in {"denoiser": model.denoiser, **model.text_encoders}.items()}
 
 
 def tokens(*captions, **settings):
@@ -146,7 +150,7 @@ def write_thin_checkpoint(path, family):
     vae = {name: tensor.clone() for name, tensor in load_file(file).items()}
     vae["quant_conv.bias"][4:] = -20  # its latents hardly vary, like a real VAE's
     save_file(vae, file)
-    loaded(folder, torch.float16).export(path, False, {})
+    open_model(find_checkpoint(str(folder)), TrainSettings()).export(path, {}, {})
     shutil.rmtree(folder)
 
 

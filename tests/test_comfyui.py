@@ -28,7 +28,7 @@ def models_written(comfy):
 
 def test_the_pack_loads_with_its_help_and_templates(comfy):
     nodes = {name: info for name, info in comfy.call("/object_info").items() if name.startswith("Tagloom")}
-    assert len(nodes) == 20
+    assert len(nodes) == 21
     assert not re.search(r"FAILED.*tag-loom|tag-loom.*(toml|Error)", comfy.log())
     assert "/extensions/tag-loom/tagloom.js" in comfy.call("/extensions")
     for name, info in nodes.items():

@@ -66,7 +66,7 @@ def test_huber_loss(data, models):
 def test_zero_terminal_snr_reaches_the_schedule_and_the_file(tmp_path, models):
     model = loaded(models["sd2"], zero_terminal_snr=True)
     assert posed(torch.ones(1), model.schedule).target.item() == -1  # pure noise: v is the negated picture
-    model.export(tmp_path / "m.safetensors", False, {})
+    model.export(tmp_path / "m.safetensors", {}, {})
     assert loaded(tmp_path / "m.safetensors").schedule["rescale_betas_zero_snr"]
     assert not loaded(tmp_path / "m.safetensors", zero_terminal_snr=False).schedule["rescale_betas_zero_snr"]
     with pytest.raises(TagloomError, match="predicts v"):

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
-from kit import caption, loaded, same_tensors, tokens
+from kit import caption, loaded, same_tensors, tokens, weights_of
 from safetensors.torch import load_file, save_file
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
@@ -30,7 +30,7 @@ def predict(model, ids):
 def files(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     for family, path in models.items():
-        loaded(path).export(folder / f"{family}.safetensors", False, {})
+        loaded(path).export(folder / f"{family}.safetensors", {}, {})
     return {family: folder / f"{family}.safetensors" for family in models}
 
 
@@ -117,14 +117,14 @@ def test_an_untrained_round_trip_is_identical(tmp_path, files, family):
     save_file(original, tmp_path / "in.safetensors")
     model = loaded(tmp_path / "in.safetensors")
     assert (model.schedule["prediction_type"], model.schedule["rescale_betas_zero_snr"]) == ("v_prediction", True)
-    model.export(tmp_path / "out.safetensors", True, {})
+    model.export(tmp_path / "out.safetensors", weights_of(model), {})
     assert same_tensors(load_file(tmp_path / "out.safetensors"), original)
 
 
 def test_an_override_of_the_prediction_reaches_the_markers(tmp_path, files):
-    loaded(files["sdxl"], prediction="v_prediction").export(tmp_path / "v.safetensors", False, {})
+    loaded(files["sdxl"], prediction="v_prediction").export(tmp_path / "v.safetensors", {}, {})
     assert "v_pred" in load_file(tmp_path / "v.safetensors")
-    loaded(tmp_path / "v.safetensors", prediction="epsilon").export(tmp_path / "e.safetensors", False, {})
+    loaded(tmp_path / "v.safetensors", prediction="epsilon").export(tmp_path / "e.safetensors", {}, {})
     assert same_tensors(load_file(tmp_path / "e.safetensors"), load_file(files["sdxl"]))
 
 
@@ -145,7 +145,7 @@ def test_other_spellings_of_keys_load_and_export(tmp_path, files, family, old, n
     save_file(other, tmp_path / "in.safetensors")
     model = loaded(tmp_path / "in.safetensors")
     assert predict(model, tokens(caption("a cat"))).equal(predict(loaded(files[family]), tokens(caption("a cat"))))
-    model.export(tmp_path / "out.safetensors", True, {})
+    model.export(tmp_path / "out.safetensors", weights_of(model), {})
     assert same_tensors(load_file(tmp_path / "out.safetensors"), other)
 
 

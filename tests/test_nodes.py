@@ -22,7 +22,7 @@ INPUTS = {
     "Join Captions": "captions more",
     "Shuffle Tags": "captions keep_tags",
     "Weighted Shuffle": "captions",
-    "Token Truncate": "captions max_tokens truncate balanced_order",
+    "Token Truncate": "captions max_tokens truncate balanced_order tokenizer",
     "Caption Variants": "captions one_line wildcards",
     "Tag Rules": "captions trigger remove_tags rename_tags tag_weights underscores_to_spaces",
     "Tag Dropout": "captions tag_dropout",
@@ -32,7 +32,7 @@ INPUTS = {
     "Train Step": "captions checkpoint mode steps name settings state preset",
     "Train Settings": "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction "
     "warmup_steps weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states "
-    "log_captions cuda_graphs compile settings",
+    "log_captions cuda_graphs compile processes shard settings",
     "LoRA Settings": "conv_rank dora lora_plus initial_lora settings",
     "Optimizer Settings": "optimizer text_encoder_lr schedule total_steps accumulation ema_decay fused_backward "
     "settings",
@@ -40,6 +40,8 @@ INPUTS = {
     "masked_loss flip_p settings",
     "Sample Settings": "samples sample_prompts sample_negative sample_every sample_steps sample_cfg validation_images "
     "tensorboard settings",
+    "FLUX and Anima Settings": "text_encoder_file clip_file vae_file base_8bit timestep_sampling timestep_shift "
+    "settings",
     "Apply State": "state model clip strength",
     "Load State": "state strength",
 }

@@ -87,7 +87,7 @@ def test_accumulated_and_split_batches_give_the_gradient_of_one_large_batch(data
         job = make_job(data, models["sd15"], mode=mode, steps=1, **settings)
         trainer, _ = ready(job)
         trainer.images_at_once, trainer.updater.replayable, trainer.updater.update = images_at_once, False, lambda: None
-        (step,) = steps(job, LatentCache(job, trainer.model), 0, trainer.hardware, None)
+        (step,) = steps(job, LatentCache(job, trainer.model), 0, trainer, False)
         assert sum(len(batch.latents) for batch in step.batches) == 12
         return trainer.step(step.batches, 1), torch.cat([leaf.grad.flatten() for leaf in trainer.adapter.leaves])
 

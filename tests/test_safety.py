@@ -171,7 +171,7 @@ class Planted:
 
 
 def test_a_ckpt_is_read_only_where_that_runs_nothing(tmp_path, data, models):
-    loaded(models["sd15"]).export(tmp_path / "m.safetensors", False, {})
+    loaded(models["sd15"]).export(tmp_path / "m.safetensors", {}, {})
     weights = load_file(tmp_path / "m.safetensors")
     torch.save({"state_dict": weights, "best": np.float64(1)}, tmp_path / "m.ckpt")
     torch.save({"state_dict": weights, "extra": Planted(tmp_path / "planted")}, tmp_path / "bad.ckpt")

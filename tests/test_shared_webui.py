@@ -23,7 +23,7 @@ def test_a_shared_webui_reads_only_its_owners_folders(tmp_path, monkeypatch):
     for path in ("private", "open/../private", "open/list.json"):
         with pytest.raises(TagloomError, match="TAGLOOM_DATASETS"):
             host.read_dataset(DatasetSettings(tmp_path / path))
-    with pytest.raises(TagloomError, match="from the list"):
+    with pytest.raises(TagloomError, match="from the lists"):
         host.check_model(str(tmp_path / "private"))
     webui.shared.cmd_opts.webui_is_non_local = False
     assert len(host.read_dataset(DatasetSettings(tmp_path / "private")).examples) == 1

@@ -40,7 +40,7 @@ class Recorder:
 
 def trained(job, recorder=None, before=0):
     trainer, _ = ready(job)
-    planned, failure = list(steps(job, LatentCache(job, trainer.model), 0, trainer.hardware, trainer.encode)), None
+    planned, failure = list(steps(job, LatentCache(job, trainer.model), 0, trainer, True)), None
     losses = []
     for done, step in enumerate(planned):
         if recorder and done == before:
@@ -79,18 +79,15 @@ def test_a_faulty_graph_is_noticed_and_leaves_no_trace(data, models, fault, word
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_text_encoded_a_window_ahead_equals_live_encoding(data, models, family, monkeypatch):
-    monkeypatch.setattr(Hardware, "text_window", 16)
+    monkeypatch.setattr(Hardware, "text_window", lambda *_: 16)
     job = make_job(data, models[family], steps=12, batch_size=3, accumulation=2, shuffle_tags=True, max_tokens=150)
     (trainer, _), sizes = ready(job), []
 
-    def encode(ids):
-        sizes.append(ids.shape[:2].numel())
-        return trainer.encode(ids)
-
-    planned = steps(job, LatentCache(job, trainer.model), 0, trainer.hardware, encode)
+    encode, trainer.encode = trainer.encode, lambda ids: sizes.append(ids.shape[:2].numel()) or encode(ids)
+    planned = steps(job, LatentCache(job, trainer.model), 0, trainer, True)
     batches = [batch for step in planned for batch in step.batches]
     for batch in batches:
-        torch.testing.assert_close(batch.text, trainer.encode(batch.tokens))
+        torch.testing.assert_close(batch.text, encode(batch.tokens))
     assert 16 <= min(sizes[:-1]) <= max(sizes) < 16 + 12
     assert len({tuple(row.flatten().tolist()) for batch in batches for row in batch.tokens}) > 24  # anew each epoch
 

@@ -32,7 +32,7 @@ class CaptionsPanel:
                 with gr.Accordion("Dropout, lines and wildcards", open=False):
                     form.settings("tag_dropout", "caption_dropout", "one_line", "wildcards")
                 with gr.Accordion("Cutting and seed", open=False):
-                    form.settings("truncate", "balanced_order", "seed")
+                    form.settings("truncate", "balanced_order", "tokenizer", "seed")
             with gr.Column(scale=3):
                 with gr.Row():
                     form.add("image", gr.Number, 1, precision=0, label="Image", scale=1, min_width=90)
@@ -54,7 +54,7 @@ class CaptionsPanel:
 
     def wire(self) -> list[dict[str, Any]]:
         """Returns the calls that show it anew."""
-        form, settings = self._form, list(schema(*CAPTION_GROUPS))
+        form, settings = self._form, [*schema(*CAPTION_GROUPS), "model"]
         preview = form.call(self.preview, [*settings, "image", "epoch", "shown", "scratch"], "preview chances tried")
         exposure = form.call(self._exposure, settings, "exposure")
         reload = self._editor.wire(preview, exposure)
@@ -75,7 +75,7 @@ class CaptionsPanel:
 
         def of_scratch() -> str:
             dataset = typed_caption(values["scratch"], DatasetSettings.pick(values).caption_separator)
-            captions = CaptionSet(dataset, Recipe.from_settings(values))
+            captions = self._library.counted(CaptionSet(dataset, Recipe.from_settings(values)), values)
             warnings = "".join(markup.message(str(warning), "warning") for warning in dataset.warnings)
             return warnings + _draws(captions, 0, values) + _chances(captions, 0, "In this caption")
 

@@ -76,7 +76,7 @@ class DatasetPanel:
         shown = rows[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
         words = f"{len(rows)} of {len(examples)} images, page {page} of {pages}."
         hint = " Click one to see its caption. What is dimmed is cropped off." * bool(rows)
-        tiles = _tiles((examples[row], check and check.framing_of(examples[row].path)) for row in shown)
+        tiles = _tiles((examples[row], check.framing_of(examples[row].path) if check else None) for row in shown)
         return {"gallery": tiles, "rows": shown, "paging": markup.message(words + hint)}
 
 

@@ -23,8 +23,12 @@ class Host:
         """Paths, by the names in its list."""
         return {}
 
+    def part_files(self) -> dict[str, str]:
+        """Likewise, its text encoders and VAEs."""
+        return {}
+
     def check_model(self, path: str) -> None:
-        """Raises unless visitors may use this checkpoint or LoRA."""
+        """Raises unless visitors may use this checkpoint, part or LoRA."""
 
     def read_dataset(self, settings: DatasetSettings) -> Dataset:
         return read_dataset(settings)

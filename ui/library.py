@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
@@ -22,11 +23,14 @@ from ..engine.settings.presets import complete, with_samples
 from .host import Host
 
 Values = Mapping[str, Any]
+PART_FILES = ("text_encoder_file", "clip_file", "vae_file")
+MODEL_FILES = ("model", "initial_lora", *PART_FILES)
 
 
 class Library:
     def __init__(self, host: Host) -> None:
         self.host, self._read = host, lru_cache(maxsize=2)(host.read_dataset)
+        self._peek = lru_cache(maxsize=4)(peek_checkpoint)
         self._pictures: dict[bool, Memory] = {}
         self._checked: tuple[Dataset, object, Check] | None = None
         self._checking = threading.Lock()
@@ -36,35 +40,49 @@ class Library:
         self._checked = None
         if pictures:
             self._pictures = {}
+            self._peek.cache_clear()
 
     def captions(self, values: Values) -> CaptionSet:
         if not str(values.get("data", "")).strip():
             raise TagloomError("No dataset is loaded", "Type the path of your image folder above, and press Load.")
-        return CaptionSet.from_settings(values, self._read)
+        return self.counted(CaptionSet.from_settings(values, self._read), values)
+
+    def counted(self, captions: CaptionSet, values: Values) -> CaptionSet:
+        """With the chosen checkpoint's tokenizer. What is wrong with that choice is for the Train panel to say."""
+        checkpoint = None
+        with suppress(TagloomError):
+            checkpoint = self._peek(self._paths(values)["model"])
+        return captions.counted_by(checkpoint.tokenizer if checkpoint else None)
+
+    def _paths(self, values: Values) -> dict[str, str]:
+        """For the names in the host's lists."""
+        chosen = {name: str(values.get(name, "")).strip() for name in MODEL_FILES}
+        listed = self.host.checkpoints() | (self.host.part_files() if any(map(chosen.get, PART_FILES)) else {})
+        paths = {name: listed.get(choice, choice) for name, choice in chosen.items()}
+        for path in filter(None, paths.values()):
+            self.host.check_model(path)
+        return paths
 
     def settings(self, values: Values) -> TrainSettings:
-        """With paths for the host's names. The demo's settings stay out of the widgets, where they would linger."""
-        model = self.host.checkpoints().get(choice := str(values.get("model", "")).strip(), choice)
-        for path in filter(None, (model, str(values.get("initial_lora", "")).strip())):
-            self.host.check_model(path)
-        if model == str(self.host.demo_model):
+        """The demo's settings stay out of the widgets, where they would linger."""
+        if (paths := self._paths(values))["model"] == str(self.host.demo_model):
             own = schema(TrainSettings).keys() & values.keys()
             changed = {
                 name: values[name] for name in own if SETTINGS[name].parse(values[name]) != SETTINGS[name].default
             }
             lengths = {"steps": None} if "epochs" in changed else {}
             values = demo.SETTINGS | {"save_every": 50} | lengths | changed
-        return with_samples(TrainSettings.pick({**values, "model": model}))
+        return with_samples(TrainSettings.pick({**values, **paths}))
 
     def completed(self, values: Values) -> TrainSettings:
         """As for SD 1.5 while the checkpoint is not known."""
-        checkpoint = peek_checkpoint((settings := self.settings(values)).model)
+        checkpoint = self._peek((settings := self.settings(values)).model)
         return complete(settings, *((checkpoint.family, checkpoint.resolution) if checkpoint else ("sd15", 512)))
 
     def check(self, values: Values) -> Check:
         """The first one after a Load opens every image."""
         captions, settings = self.captions(values), self.completed(values)
-        key = (captions.recipe, settings.resolution, settings.batch_size, settings.accumulation, settings.masked_loss)
+        key = (captions.recipe, settings.resolution, settings.global_batch, settings.accumulation, settings.masked_loss)
         with self._checking:  # a second page waits for the first one's result
             if not (checked := self._checked) or checked[0] is not captions.dataset or checked[1] != key:
                 memory = self._pictures.setdefault(settings.masked_loss, {})
@@ -79,7 +97,7 @@ class Library:
         """From the files as they are now. Returns the check's report too."""
         name, settings = safe_name(values.get("name", "")), self.settings(values)
         self.forget(pictures=False)
-        job = plan_job(self.captions(values), settings, counter=counter)
+        job = plan_job(CaptionSet.from_settings(values, self._read), settings, counter=counter)
         return create_named_run(self.host.runs, name, job), "\n".join(job.check.describe(most=3))
 
     def exported(self, values: Values) -> dict[str, Any]:

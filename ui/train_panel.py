@@ -11,9 +11,9 @@ from ..engine.errors import TagloomError
 from ..engine.runs.history import History
 from ..engine.settings import SETTINGS, schema
 from ..engine.settings.config import config_text, read_config
-from ..engine.settings.training import TRAIN_GROUPS
+from ..engine.settings.training import TRAIN_GROUPS, FlowSettings
 from . import markup
-from .library import Library, Values
+from .library import MODEL_FILES, PART_FILES, Library, Values
 from .training import Source
 from .widgets import Form, in_turn, shown
 
@@ -26,6 +26,7 @@ _LENGTH = (
     "epochs",
     "batch_size",
     "accumulation",
+    "processes",
     "resolution",
     "rank",
     "learning_rate",
@@ -41,6 +42,9 @@ class TrainPanel:
                 self._choices()
                 for title, group in TRAIN_GROUPS.items():
                     with gr.Accordion(title, open=False):
+                        for name in PART_FILES if self._host.lists_models and group is FlowSettings else ():
+                            words = {"label": SETTINGS[name].label, "info": SETTINGS[name].help}
+                            form.add(name, gr.Dropdown, self._part_names(), value="", allow_custom_value=True, **words)
                         form.settings(*(name for name in schema(group) if name not in form.widgets))
                 with gr.Accordion("Settings file", open=False):
                     gr.HTML(markup.message("The same YAML as for tagloom train --config."))
@@ -88,8 +92,7 @@ class TrainPanel:
         for name, action in (("train", self._train), ("resume", self._resume), ("stop", self._stop)):
             form[name].click(**form.call(action, [*SETTINGS, "name", "pictured"], outputs))
         if self._host.lists_models:
-            relist = form.call(lambda _: {"model": gr.update(choices=list(self._host.checkpoints(True)))}, [], "model")
-            form["relist"].click(**relist)
+            form["relist"].click(**form.call(self._relist, [], " ".join(["model", *PART_FILES])))
         form["export"].click(**form.call(self._export, SETTINGS, "file filed"))
         in_turn(
             form["import"].upload(**form.call(self._import, ["import"], " ".join([*SETTINGS, "filed"]))),
@@ -107,6 +110,13 @@ class TrainPanel:
     def start(self, source: Source) -> None:
         if not self._training.start(self._host, source):
             gr.Warning("A run is training already. Stop it first.")
+
+    def _part_names(self) -> list[str]:
+        return ["", *self._host.part_files()]
+
+    def _relist(self, _: Values) -> dict[str, Any]:
+        parts = {name: gr.update(choices=self._part_names()) for name in PART_FILES}
+        return parts | {"model": gr.update(choices=list(self._host.checkpoints(refresh=True)))}
 
     def _train(self, values: Values) -> dict[str, Any]:
         self.start(partial(self._library.create_run, values))
@@ -166,7 +176,7 @@ class TrainPanel:
         except TagloomError as error:
             return {"filed": markup.message(str(error.problem._replace(file="The settings file")), "error")}
         answer = {name: shown(name, stored.get(name, setting.default)) for name, setting in SETTINGS.items()}
-        listed = {path: name for name, path in self._host.checkpoints().items()}
-        answer["model"] = listed.get(answer["model"], answer["model"])
+        listed = {path: name for name, path in (self._host.checkpoints() | self._host.part_files()).items()}
+        answer |= {name: listed.get(answer[name], answer[name]) for name in MODEL_FILES}
         kept = {name: gr.update() for name in ("data", "model") if not stored.get(name)}
         return answer | kept | {"filed": markup.message("The settings are loaded.", "done")}

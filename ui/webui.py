@@ -30,11 +30,23 @@ class Webui(Host):
         listed = sorted(sd_models.checkpoints_list.values(), key=lambda checkpoint: checkpoint.name.lower())
         return {checkpoint.name: checkpoint.filename for checkpoint in listed}
 
+    def part_files(self) -> dict[str, str]:
+        files = (
+            path
+            for folder in ("text_encoder", "VAE")
+            for path in Path(paths.models_path, folder).rglob("*.safetensors")
+        )
+        return {path.relative_to(paths.models_path).as_posix(): str(path) for path in sorted(files)}
+
     def check_model(self, path: str) -> None:
-        if not _is_shared() or path in (*self.checkpoints().values(), str(self.demo_model)):
+        if not _is_shared() or path in (
+            *self.checkpoints().values(),
+            *self.part_files().values(),
+            str(self.demo_model),
+        ):
             return
         if not _is_within(typed_path(path), [typed_path(self.models_folder("lora"))]):
-            raise TagloomError(f"{_SHARED}, so pick a checkpoint from the list, and a LoRA from its LoRA folder.")
+            raise TagloomError(f"{_SHARED}, so pick models from the lists, and a LoRA from its LoRA folder.")
 
     def read_dataset(self, settings: DatasetSettings) -> Dataset:
         if not _is_shared():

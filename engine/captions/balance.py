@@ -5,7 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from ..randomness import derive
-from ..settings.captions import CHUNK_TOKENS, LimitSettings
+from ..settings.captions import LimitSettings
 from .caption import JOINER
 from .draft import Draft, Role
 from .lexicon import BARE, JOINED
@@ -25,10 +25,10 @@ def take_turns(draft: Draft, limit: LimitSettings) -> None:
     fixed = draft.roles <= Role.KEPT
     # A tag of weight 0 is meant to come last, so it gets no turn.
     movable = draft.tags & ~fixed & (draft.weights > 0) & (draft.option("shuffle_tags", 1) > 0)
-    token_room = limit.max_tokens - (joined * fixed).sum(axis=1)
+    token_room = limit.room - (joined * fixed).sum(axis=1)
     if limit.truncate != "hard":  # breaking between tags may waste the end of each chunk but the last
-        longest = (joined * (joined <= CHUNK_TOKENS) * (movable | (draft.roles == Role.KEPT))).max(axis=1)
-        token_room -= (limit.max_tokens - 1) // CHUNK_TOKENS * np.maximum(longest - 1, 0)
+        longest = (joined * (joined <= limit.chunk) * (movable | (draft.roles == Role.KEPT))).max(axis=1)
+        token_room -= (limit.room - 1) // limit.chunk * np.maximum(longest - 1, 0)
     character_room = draft.option("max_caption_length", np.inf)[:, 0] + len(JOINER) - (characters * fixed).sum(axis=1)
     crowded = ((joined * movable).sum(axis=1) > token_room) | ((characters * movable).sum(axis=1) > character_room)
     ranks = np.where(fixed, 0, 2)

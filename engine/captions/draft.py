@@ -99,16 +99,15 @@ def row_widths(captions: Iterable[Caption]) -> Ints:
 class CaptionTable:
     """Captions end to end in flat arrays, from which a draft is gathered without a Python loop."""
 
-    def __init__(self, captions: Sequence[Caption]) -> None:
-        self._lexicon = Lexicon()
+    def __init__(self, captions: Sequence[Caption], tokenizer: str = "clip") -> None:
+        self._lexicon = Lexicon(tokenizer)
         self._widths = row_widths(captions)
         self._starts = np.cumsum(self._widths) - self._widths
         self._roles = np.full(self._widths.sum(), Role.TAG, np.int8)
         self._roles[self._starts] = Role.MAIN
         self._roles[self._starts + self._widths - 1] = Role.TAIL
         self._pieces = self._lexicon.numbers(chain.from_iterable((c.main, *c.tags, c.tail) for c in captions))
-        self._weights = np.ones(len(self._roles))
-        self._weights[self._roles == Role.TAG] = np.fromiter(chain.from_iterable(c.weights for c in captions), float)
+        self._weights = np.fromiter(chain.from_iterable((1, *c.weights, 1) for c in captions), float, len(self._roles))
         kinds: dict[tuple[object, ...], int] = {}
         rows = [kinds.setdefault(options, len(kinds)) for options in map(attrgetter(*_OPTIONS), captions)]
         self._options = np.array(list(kinds), np.float64)[rows]

@@ -9,7 +9,7 @@ import numpy as np
 from .caption import JOINER
 from .draft import Draft, Fate, Mask, Role
 from .limit import Limit
-from .tokenizer import hard_cut
+from .tokenizer import TOKENIZERS, hard_cut
 
 
 class Draw(NamedTuple):
@@ -43,8 +43,10 @@ def read_draws(draft: Draft, limit: Limit, origins: Iterable[tuple[str, int, int
     rows = zip(origins, *columns, draft.shortened.tolist(), strict=True)
     for (image, epoch, repeat), pieces, count, dropped, dropped_out, shortened in rows:
         caption = JOINER.join(pieces)
-        if count == limit.max_tokens and limit.truncate == "hard":
-            caption = hard_cut(caption, count)
+        if count == limit.room and limit.truncate == "hard":
+            caption = hard_cut(caption, count, limit.counter)
+            if limit.counter != "clip":  # its models are given the text, which may end a token short
+                count = len(TOKENIZERS[limit.counter]().encode(caption))
         yield Draw(image, epoch, repeat, caption, count, dropped, dropped_out, shortened)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .tokenizer import COMMA, clip_tokenizer
+from .tokenizer import COMMA, TOKENIZERS
 
 Ints = NDArray[np.int64]
 BARE, JOINED = 0, 1
@@ -21,7 +21,8 @@ class Lexicon:
     `(series),` ends in the single token `),`. Strung together, these equal the tokens of the whole caption.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tokenizer: str) -> None:
+        self.tokenizer = tokenizer
         self._numbers = {"": 0}
         self._token_count = 1
         self.texts: NDArray[np.object_] = np.array([""], object)
@@ -38,7 +39,7 @@ class Lexicon:
 
     def _add(self, texts: list[str]) -> None:
         count = len(self._numbers)
-        ids = [form for text in texts for form in _forms(text)]
+        ids = [form for text in texts for form in _forms(text, self.tokenizer)]
         lengths = np.fromiter(map(len, ids), np.int64)
         self.texts = _extend(self.texts, count, texts)
         self.characters = _extend(self.characters, count, [len(text) for text in texts])
@@ -50,10 +51,10 @@ class Lexicon:
 
 
 @lru_cache(maxsize=1 << 15)
-def _forms(text: str) -> tuple[list[int], list[int]]:
-    tokenizer = clip_tokenizer()
+def _forms(text: str, name: str) -> tuple[list[int], list[int]]:
+    tokenizer = TOKENIZERS[name]()
     bare = tokenizer.encode(text).ids
-    ends_plainly = text[-1].isascii() and text[-1].isalnum()
+    ends_plainly = name == "clip" and text[-1].isascii() and text[-1].isalnum()
     return bare, [*bare, COMMA] if ends_plainly else tokenizer.encode(text + ",").ids
 
 

@@ -11,7 +11,7 @@ from .balance import take_turns
 from .caption import JOINER
 from .draft import Draft, Fate, Role
 from .lexicon import BARE, JOINED, Ints
-from .tokenizer import COMMA, word_cut
+from .tokenizer import TOKENIZERS, word_cut
 
 if TYPE_CHECKING:
     from .recipe import Recipe
@@ -40,32 +40,32 @@ class Limit(LimitSettings):
 
     def counts(self, draft: Draft) -> Ints:
         lengths = draft.lexicon.lengths.take(self._entries(draft)) * draft.present
-        return np.minimum(lengths.sum(axis=1), self.max_tokens)
+        return np.minimum(lengths.sum(axis=1), self.room)
 
     def tokens(self, draft: Draft) -> NDArray[np.int32]:
-        """Ids of shape [draw, chunk, 75], without markers. NO_TOKEN fills each chunk."""
+        """Ids of shape [draw, chunk, token], without markers. NO_TOKEN fills each chunk."""
         lexicon, present = draft.lexicon, draft.present
         entries = self._entries(draft)
         lengths = lexicon.lengths.take(entries) * present
         starts = self._starts(lengths, lengths)
-        counts = np.clip(self.max_tokens - starts, 0, lengths).ravel()
-        rows, width = len(present), -(-self.max_tokens // CHUNK_TOKENS) * CHUNK_TOKENS
+        counts = np.clip(self.room - starts, 0, lengths).ravel()
+        rows, width = len(present), -(-self.room // self.chunk) * self.chunk
         firsts = np.cumsum(counts) - counts
         run = np.arange(counts.sum())
         targets = np.repeat((starts + np.arange(0, rows * width, width)[:, None]).ravel() - firsts, counts) + run
         sources = np.repeat(lexicon.starts.take(entries).ravel() - firsts, counts) + run
         ids = np.full(rows * width, NO_TOKEN, np.int32)
         ids[targets] = lexicon.tokens.take(sources)
-        return ids.reshape(rows, -1, CHUNK_TOKENS)
+        return ids.reshape(rows, -1, self.chunk)
 
     def _cut_between_tags(self, draft: Draft) -> None:
         lexicon = draft.lexicon
         bare, joined = (lexicon.lengths.take(2 * draft.pieces + form) for form in (BARE, JOINED))
-        over = np.logical_or.accumulate(self._starts(joined, bare) + bare > self.max_tokens, axis=1) & draft.present
+        over = np.logical_or.accumulate(self._starts(joined, bare) + bare > self.room, axis=1) & draft.present
         long = over[:, 0] & (draft.roles[:, 0] == Role.MAIN)
         if long.any():
             mains = (lexicon.texts[piece] for piece in draft.pieces[long, 0])
-            draft.pieces[long, 0] = lexicon.numbers(word_cut(main, self.max_tokens) for main in mains)
+            draft.pieces[long, 0] = lexicon.numbers(word_cut(main, self.room, self.counter) for main in mains)
             draft.shortened |= long
             over[long, 0] = False
         draft.fates[over] = Fate.CUT
@@ -75,8 +75,9 @@ class Limit(LimitSettings):
         lengths = lexicon.lengths.take(entries)
         # A tag that loses only the comma after it is whole.
         last_tokens = lexicon.tokens.take(lexicon.starts.take(entries) + lengths - 1)
-        spare = (entries % 2 == JOINED) & (last_tokens == COMMA)
-        over = np.cumsum(lengths, axis=1) - spare > self.max_tokens
+        comma = TOKENIZERS[self.counter]().encode("cat,").ids[-1]
+        spare = (entries % 2 == JOINED) & (last_tokens == comma)
+        over = np.cumsum(lengths, axis=1) - spare > self.room
         draft.fates[over & draft.present] = Fate.CLIPPED
         draft.shortened |= (draft.fates[:, 0] == Fate.CLIPPED) & (draft.roles[:, 0] == Role.MAIN)
 
@@ -89,7 +90,7 @@ class Limit(LimitSettings):
 
     def _starts(self, earlier: Ints, own: Ints) -> Ints:
         """Where each piece starts if it is `own` tokens long and those before it are `earlier` long."""
-        if self.max_tokens <= CHUNK_TOKENS or self.truncate == "hard":
+        if self.room <= self.chunk or self.truncate == "hard":
             return np.cumsum(earlier, axis=1) - earlier
         ends = np.zeros_like(earlier)
         for column in range(earlier.shape[1] - 1):

@@ -63,6 +63,16 @@ class Recipe:
             raise TagloomError(f"These captions already went through {name}. Keep one.")
         return replace(self, steps=(*self.steps, step))
 
+    def counted_by(self, tokenizer: str) -> "Recipe":
+        """With its limit settled for a model."""
+        if self.limit.tokenizer not in (None, tokenizer):
+            raise TagloomError(
+                f"This model reads {tokenizer} tokens, not {self.limit.tokenizer}", "Set tokenizer to auto."
+            )
+        limit = replace(self.limit, tokenizer=tokenizer)
+        limit, steps = replace(limit, max_tokens=limit.room), self.steps if self.find(Limit) else (*self.steps, limit)
+        return replace(self, steps=tuple(limit if isinstance(step, Limit) else step for step in steps))
+
     def find(self, kind: type[S]) -> S | None:
         return next((step for step in self.steps if isinstance(step, kind)), None)
 

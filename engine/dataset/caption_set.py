@@ -69,6 +69,10 @@ class CaptionSet:
             examples = tuple(e._replace(caption=caption) for e, caption in zip(examples, captions, strict=True))
         return replace(self.only(examples), recipe=replace(self.recipe, steps=self.recipe.steps[len(rules) :]))
 
+    def counted_by(self, tokenizer: str | None) -> "CaptionSet":
+        """For a model with this tokenizer. None is for an unknown model."""
+        return replace(self, recipe=self.recipe.counted_by(tokenizer or self.recipe.limit.counter))
+
     def accepted(self) -> "CaptionSet":
         return replace(self, dataset=self.dataset.accepted())
 
@@ -100,7 +104,7 @@ class CaptionSet:
 
     @cached_property
     def _table(self) -> CaptionTable:
-        return CaptionTable([example.caption for example in self.dataset.examples])
+        return CaptionTable([example.caption for example in self.dataset.examples], self.recipe.limit.counter)
 
     @cached_property
     def _widths(self) -> Ints:
@@ -137,7 +141,7 @@ class CaptionSet:
         if variants.active:
             pairs = zip(rows.tolist(), keys.tolist(), strict=True)
             chosen = [variants.choose(self.dataset.examples[row].caption, key) for row, key in pairs]
-            draft = CaptionTable(chosen).draft(np.arange(len(rows)), occasions)
+            draft = CaptionTable(chosen, self.recipe.limit.counter).draft(np.arange(len(rows)), occasions)
         else:
             draft = self._table.draft(rows, occasions)
         self.recipe.apply(draft)

@@ -36,7 +36,7 @@ class Check:
         """It opens every image. The resolution defaults to SD 1.5's."""
         dataset, pictures = survey.survey(captions.dataset, counter, settings.masked_loss, memory)
         dataset = dataset.accepted() if dataset.skip_bad_files and dataset.examples else dataset
-        sizes = (settings.resolution or 512, settings.batch_size, settings.accumulation)
+        sizes = (settings.resolution or 512, settings.global_batch, settings.accumulation)
         return cls(replace(captions, dataset=dataset), pictures, *sizes)
 
     @cached_property

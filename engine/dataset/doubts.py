@@ -73,7 +73,7 @@ def caption_doubts(captions: CaptionSet) -> Iterator[Problem]:
 
 
 def _over_limit(example: Example, shortened: bool, cut: int, recipe: Recipe) -> Problem:
-    limit = f"{recipe.limit.max_tokens} tokens"
+    limit = f"{recipe.limit.room} tokens"
     if shortened:
         cause, remedy = f"its main prompt alone is over {limit}, so its end is never seen", "Shorten it"
     else:

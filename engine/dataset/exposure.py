@@ -111,7 +111,7 @@ def _remedy(sums: dict[str, float], draws: float, recipe: Recipe) -> str:
         return "It is one of several lines or wildcard choices. Write it into more of them."
     if sums["dropped_out"] >= sums["cut"]:
         return "Dropout leaves it out. Lower tag_dropout or caption_dropout, or hold it with keep_tags."
-    room = "raise max_tokens" if recipe.limit.max_tokens < 300 else "shorten the captions"
+    room = "raise max_tokens" if recipe.limit.room < recipe.limit.most else "shorten the captions"
     if sums["length"] > sums["cut"] / 2:
         room = "raise max_caption_length in the YAML files"
     for cause, advice in (

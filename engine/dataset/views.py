@@ -50,7 +50,7 @@ def show_draw(captions: CaptionSet, row: int, epoch: int) -> Shown:
     alone, samples = captions.first_draw(row, epoch)
     if not len(samples.rows):
         return Shown("", [], 0, f"Epoch {epoch} · not drawn")
-    draft, limit = alone.draft(samples), captions.recipe.limit.max_tokens
+    draft, limit = alone.draft(samples), captions.recipe.limit.room
     (draw,) = alone.read(samples, draft)
     columns = (draft.lexicon.texts[draft.pieces], draft.roles, draft.fates, draft.weights)
     chips = [

@@ -7,6 +7,7 @@ from pathlib import Path
 from .shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 
 FAMILIES = ("sd15", "sd2", "sdxl")
+FLOW_FAMILIES = ("flux", "anima")
 CONCEPT = "a zib"  # a cross, which the demo model has never seen
 PROMPTS = (
     f"{CONCEPT}, red, large, white background",

@@ -6,9 +6,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from ..models.checkpoint import Config, weight_files
+from ..models.family import family_class
+from ..models.flow import blank as flow
 from ..models.sd.blank import blank_configs, write_blank_model
 from ..models.sd.keys import current_name
 from ..models.sd.variants import SCHEDULE, unet_config, vae_config
+from .dataset import FLOW_FAMILIES
 
 WEIGHTS = Path(__file__).with_name("shapes.safetensors")
 PARTS = ("unet", "vae", "text_encoder")
@@ -26,6 +29,10 @@ def shapes_configs() -> dict[str, Config]:
 def write_model(folder: str | Path, family: str) -> None:
     """A diffusers folder. The sd15 one draws shapes; the others have random weights."""
     folder = Path(folder)
+    if family in FLOW_FAMILIES:
+        family_class(family)  # says so if the libraries are too old
+        flow.write_blank_model(folder, family, flow.blank_configs(family, tiny=True))
+        return
     if family != "sd15":
         write_blank_model(folder, family, blank_configs(family, tiny=True))
         return

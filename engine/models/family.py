@@ -1,6 +1,7 @@
 """What training needs from a model family. The loop sees a model only through this."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Protocol
 
@@ -8,9 +9,9 @@ import torch
 from diffusers import ModelMixin
 from torch import Tensor, nn
 
+from ..captions.draw import Draw
 from ..settings import TrainSettings
 from .checkpoint import Checkpoint, Config
-from .sd.model import StableDiffusion
 
 Conditioning = dict[str, Tensor]
 
@@ -27,9 +28,11 @@ class Model(Protocol):
     checkpoint: Checkpoint
     denoiser: ModelMixin
     text_encoders: Mapping[str, nn.Module]
-    schedule: Config  # a diffusers scheduler config: it chooses the objective
+    schedule: Config  # its prediction_type chooses the objective, which reads the rest
     latent_channels: int
     latent_step: int  # pixels to a latent's side
+    text_window: int  # rows of tokens that a GPU encodes at once
+    lora_format: str  # kohya or peft
 
     def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
         """Reads no weights yet."""
@@ -39,8 +42,8 @@ class Model(Protocol):
 
     def load_autoencoder(self, device: torch.device) -> Autoencoder: ...
 
-    def load_denoiser(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Fill it with frozen weights."""
+    def load_denoiser(self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False) -> None:
+        """Fill it with frozen weights. A family whose weights fit any card may ignore `eight_bit`."""
 
     def load_text_encoders(self, device: torch.device, dtype: torch.dtype) -> None: ...
 
@@ -50,7 +53,11 @@ class Model(Protocol):
     def fuse_projections(self) -> None:
         """Merge layers that read the same input. After it the denoiser can be adapted, but not exported."""
 
-    def encode_text(self, tokens: Tensor) -> Conditioning: ...
+    def tokenize(self, draws: Iterable[Draw], ids: Tensor) -> Tensor:
+        """[batch, rows, token], for `encode_text`. `ids` are the draws in the checkpoint's tokenizer, in chunks."""
+
+    def encode_text(self, tokens: Tensor) -> Conditioning:
+        """With the entry `guidance`, the model is distilled: samples set that, and need no negative prompt."""
 
     def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning, geometry: Tensor) -> Tensor:
         """`geometry` is [batch, 6]: the image's height and width, the crop's top and left, the bucket's size."""
@@ -61,12 +68,22 @@ class Model(Protocol):
     def metadata(self, lora: bool) -> dict[str, str]:
         """What tells hosts which family a file belongs to."""
 
-    def export(self, path: Path, text: bool, metadata: dict[str, str]) -> None:
-        """Write a checkpoint that the hosts load, with the current denoiser and, if `text`, text encoders."""
+    def export(self, path: Path, trained: dict[str, dict[str, Tensor]], metadata: dict[str, str]) -> None:
+        """Write a file that the hosts load. `trained` holds the weights of "denoiser" and of any text encoder."""
 
 
-FAMILIES: dict[str, type[Model]] = {"sd15": StableDiffusion, "sd2": StableDiffusion, "sdxl": StableDiffusion}
+# Imported only when needed, since a newer family may need newer libraries.
+FAMILIES = {
+    **dict.fromkeys(("sd15", "sd2", "sdxl"), (".sd.model", "StableDiffusion")),
+    "flux": (".flow.flux", "Flux"),
+    "anima": (".flow.anima", "Anima"),
+}
+
+
+def family_class(family: str) -> type[Model]:
+    module, name = FAMILIES[family]
+    return getattr(import_module(module, __package__), name)
 
 
 def open_model(checkpoint: Checkpoint, settings: TrainSettings) -> Model:
-    return FAMILIES[checkpoint.family](checkpoint, settings)
+    return family_class(checkpoint.family)(checkpoint, settings)

@@ -5,15 +5,14 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-
 from ..errors import TagloomError
 from ..files import cache_folder, typed_path
 from ..processes import run_apart
-from .checkpoint import Checkpoint, Shapes
+from .checkpoint import Checkpoint, read_header
+from .flow import layout as flow
 from .sd.layout import describe_file, describe_folder
 
-_WANTED = "Give a checkpoint of SD 1.x, SD 2.x or SDXL, a diffusers folder, or a Hugging Face name."
+_WANTED = "Give a checkpoint of SD 1.x, SD 2.x, SDXL, FLUX.1 or Anima, a diffusers folder, or a Hugging Face name."
 _PICKLES = (".ckpt", ".pt", ".pth", ".bin")
 
 
@@ -25,8 +24,7 @@ def find_checkpoint(model: str | None) -> Checkpoint:
         return _folder(path, path.name)
     if path.is_file():
         return _file(path)
-    looks_local = path.suffix in (".safetensors", *_PICKLES) or path.parent.is_dir()
-    if looks_local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+    if not _is_hub_name(model):
         raise TagloomError(f"{path}: no such model. {_WANTED}")
     return _folder(_download(model), model)
 
@@ -37,14 +35,20 @@ def peek_checkpoint(model: str | None) -> Checkpoint | None:
     return find_checkpoint(model) if model and path.exists() and path.suffix.lower() not in _PICKLES else None
 
 
-def read_header(path: Path) -> tuple[Shapes, dict[str, str]]:
-    try:
-        with safe_open(str(path), "np") as file:
-            return {key: file.get_slice(key).get_shape() for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    except (SafetensorError, OSError) as error:
-        raise TagloomError(
-            f"{path}: not a checkpoint, or not a whole one ({error}). Download it again, or pick another file."
-        ) from None
+def tokenizer_of(model: str) -> str:
+    """Found without fetching or converting any weights."""
+    path = typed_path(model)
+    if path.is_file() and path.suffix.lower() in _PICKLES:
+        return "clip"
+    if path.exists() or not _is_hub_name(model):
+        return find_checkpoint(model).tokenizer
+    return "t5" if flow.folder_family(_download(model, weights=False)) else "clip"
+
+
+def _is_hub_name(model: str) -> bool:
+    path = typed_path(model)
+    looks_local = path.suffix in (".safetensors", *_PICKLES) or path.parent.is_dir()
+    return not looks_local and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model))
 
 
 def _file(path: Path) -> Checkpoint:
@@ -52,7 +56,7 @@ def _file(path: Path) -> Checkpoint:
     shapes, metadata = read_header(readable := _converted(path) if pickled else path)
     if any(re.search(r"lora_(up|down|A|B)\b", key) for key in shapes):
         raise TagloomError(f"{path}: a LoRA, not a checkpoint. Give the base model that it is used with.")
-    if checkpoint := describe_file(path, shapes, metadata):
+    if checkpoint := describe_file(path, shapes, metadata) or (not pickled and flow.describe_file(path, shapes)):
         return replace(checkpoint, path=str(readable), pickle=str(path)) if pickled else checkpoint
     raise TagloomError(f"{path}: not a checkpoint of a model that Tagloom trains. {_WANTED}")
 
@@ -70,17 +74,19 @@ def _converted(path: Path) -> Path:
 
 
 def _folder(path: Path, name: str) -> Checkpoint:
-    if checkpoint := describe_folder(path, name):
+    if checkpoint := describe_folder(path, name) or flow.describe_folder(path, name):
         return checkpoint
     raise TagloomError(f"{path}: not a diffusers folder of a model that Tagloom trains. {_WANTED}")
 
 
-def _download(name: str) -> Path:
+def _download(name: str, weights: bool = True) -> Path:
     from huggingface_hub import snapshot_download
 
     # Repositories hold the same weights in several forms. Fetch one: the plain one, else fp16.
     patterns = ["*.json", "*/diffusion_pytorch_model.safetensors", "*/model.safetensors", "*/*model-0*.safetensors"]
     try:
+        if not weights:
+            return Path(snapshot_download(name, allow_patterns=["*/config.json"]))
         folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["safety_checker/*"]))
         parts = [config.parent for config in folder.glob("*/config.json")]
         if lacking := [f"{part.name}/*.fp16.safetensors" for part in parts if not any(part.glob("*.safetensors"))]:

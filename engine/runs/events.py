@@ -14,13 +14,15 @@ _COUNT_INTERVAL = 0.2
 
 
 class EventWriter:
-    def __init__(self, path: Path) -> None:
-        self._path, self._counted = path, 0.0
-        if path.exists():  # a killed worker may have left half a line
+    def __init__(self, path: Path, only_failures: bool = False) -> None:
+        self._path, self._counted, self._only_failures = path, 0.0, only_failures
+        if path.exists() and not only_failures:  # a killed worker may have left half a line
             with path.open("rb+") as file:
                 file.truncate(file.read().rfind(b"\n") + 1)
 
     def write(self, event: str, **details: Any) -> None:
+        if self._only_failures and event != "failed":
+            return
         with self._path.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"event": event, "time": round(time.time(), 3), **details}) + "\n")
 
@@ -90,7 +92,7 @@ class Progress:
             self.samples.add((event["step"], event["number"]))
         elif kind == "note":
             self.notes.append(event["text"])
-        elif kind in ENDINGS:
+        elif kind in ENDINGS and not self.ended:  # of several processes, the first to fail knows why
             self.status, self.step, self.message = kind, event.get("step", 0), event.get("message", "")
 
     def restart(self) -> None:

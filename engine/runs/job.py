@@ -31,7 +31,7 @@ class Job:
     @cached_property
     def check(self) -> Check:
         return Check(
-            self.captions, self.pictures, self.resolution, self.settings.batch_size, self.settings.accumulation
+            self.captions, self.pictures, self.resolution, self.settings.global_batch, self.settings.accumulation
         )
 
     @property

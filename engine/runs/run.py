@@ -146,10 +146,12 @@ class Run:
             raise TagloomError(f"{self.folder}: written by a newer Tagloom. Update Tagloom to open it.")
         return stored
 
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(**self.header()["checkpoint"])
+
     def settings(self) -> TrainSettings:
-        stored = self.header()
-        checkpoint = stored["checkpoint"]
-        return complete(TrainSettings.pick(stored["settings"]), checkpoint["family"], checkpoint["resolution"])
+        checkpoint = self.checkpoint()
+        return complete(TrainSettings.pick(self.header()["settings"]), checkpoint.family, checkpoint.resolution)
 
     def holds(self, job: Job) -> bool:
         """Whether this is a run of that very job."""
@@ -169,9 +171,9 @@ class Run:
         examples, pictures = zip(*pairs, strict=True)
         return Job(
             self.settings(),
-            Checkpoint(**stored["checkpoint"]),
+            checkpoint := self.checkpoint(),
             stored["checkpoint_digest"],
-            CaptionSet(Dataset(examples), Recipe.from_json(stored["recipe"])),
+            CaptionSet(Dataset(examples), Recipe.from_json(stored["recipe"])).counted_by(checkpoint.tokenizer),
             pictures,
             stored["last_step"],
             self.start(),

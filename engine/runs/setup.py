@@ -14,7 +14,9 @@ from ..errors import TagloomError, not_installed
 from ..files import numbered, typed_path
 from ..models.checkpoint import Checkpoint
 from ..models.finder import find_checkpoint
+from ..models.flow.layout import assembled
 from ..models.lora_file import read_lora_shape
+from ..processes import other_python
 from ..randomness import text_key
 from ..settings import TrainSettings
 from ..settings.presets import complete
@@ -34,7 +36,8 @@ def plan_job(
 ) -> Job:
     """With `start`, `steps` and `epochs` count from that state on."""
     _check_libraries(settings)
-    checkpoint = find_checkpoint(settings.model)
+    checkpoint = assembled(find_checkpoint(settings.model), settings)
+    captions = captions.counted_by(checkpoint.tokenizer)
     digest = checkpoint.digest()
     settings = _resolve(settings, checkpoint, digest, start)
     dataset, pictures = survey(captions.dataset, counter, settings.masked_loss)
@@ -66,7 +69,7 @@ def _check_libraries(settings: TrainSettings) -> None:
         _LIBRARIES.get(settings.optimizer),
         "tensorboard" * settings.tensorboard,
     ]
-    if missing := [name for name in wanted if name and not find_spec(name)]:
+    if missing := [name for name in wanted if name and not other_python() and not find_spec(name)]:
         raise not_installed(*missing)
 
 
@@ -77,6 +80,7 @@ def _resolve(settings: TrainSettings, checkpoint: Checkpoint, digest: str, start
         )
     if settings.initial_lora:
         settings = _fitting(settings, typed_path(settings.initial_lora))
+        assembled(checkpoint, settings)  # the LoRA may be of a kind that this family has not
     if start:
         settings = _continuing(settings, digest, start)
     return complete(

@@ -2,24 +2,32 @@
 
 import os
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
 
 from ..errors import TagloomError
 from ..processes import own_command
 from .events import EventReader, Progress
 from .run import Run
 
+# Windows builds of torch lack libuv. On Linux, the processes talk on loopback.
+_LOCAL_TEAM = {"USE_LIBUV": "0"} if os.name == "nt" else {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 LOCK_PATIENCE = 10  # seconds: a worker whose starter has just died may still be saving
 
 
 class Worker:
     """As a context manager it never outlives its block: leaving early stops it, with its state saved."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        run.header()
+    def __init__(self, run: Run, processes: int | None = None) -> None:
+        """`processes` share the batches that the run was planned with. Default: as many as it was planned for."""
+        self.run, processes = run, processes or run.settings().processes
+        if processes > 1 and run.settings().fused_backward:
+            raise TagloomError("This run uses fused_backward, which needs one process. Leave processes out.")
         with run.lock(LOCK_PATIENCE):
             run.stop_request.unlink(missing_ok=True)
         self._reader, self._reading = EventReader(run.events), threading.Lock()
@@ -29,11 +37,12 @@ class Worker:
         with run.log.open("ab") as log:
             self._log_start = log.tell()
             self._process = subprocess.Popen(
-                own_command("worker", run.folder, os.getpid()),
+                own_command("worker", run.folder, os.getpid(), processes=processes),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=environment,
+                env=_LOCAL_TEAM | environment,
+                start_new_session=True,
                 creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # Ctrl-C is ours to pass on
             )
 
@@ -57,6 +66,9 @@ class Worker:
             self.run.stop_request.touch()
 
     def kill(self) -> None:
+        with suppress(psutil.Error):
+            for child in psutil.Process(self._process.pid).children(recursive=True) if self.alive else ():
+                child.kill()
         self._process.kill()
 
     def poll(self) -> Progress:
@@ -72,13 +84,16 @@ class Worker:
         while not (progress := self.poll()).ended:
             yield progress
             time.sleep(0.1)
-        self._process.wait()
+        # When one of several processes dies, torchrun asks the others to stop.
+        if self._process.wait() and progress.status == "stopped" and not self.run.stop_request.exists():
+            progress.status, progress.message = "failed", self._cause_of_death()
         if progress.status == "failed":
             raise TagloomError(progress.message)
         yield progress
 
     def _cause_of_death(self) -> str:
         code = self._process.returncode
-        said = self.run.log.read_bytes()[self._log_start :].decode("utf-8", "replace").strip().splitlines()[-1:]
+        said = self.run.log.read_bytes()[self._log_start :].decode("utf-8", "replace").strip().splitlines()
+        said = [line for line in said if any(map(str.isalpha, line))][-1:]
         cause = "It was killed, perhaps for lack of memory." if code == -9 or not said else f"Its last words: {said[0]}"
         return f"The worker died (exit code {code}). {cause} See {self.run.log}. The run can be resumed."

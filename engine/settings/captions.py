@@ -7,7 +7,7 @@ from ..errors import TagloomError
 from ..files import DEFAULT_ENCODING
 from .definition import Group, setting
 
-CHUNK_TOKENS = 75
+CHUNK_TOKENS, T5_TOKENS = 75, 511  # without the markers
 
 
 @dataclass(frozen=True)
@@ -73,18 +73,44 @@ class ShuffleSettings(Group):
 
 @dataclass(frozen=True)
 class LimitSettings(Group):
-    max_tokens: int = setting(CHUNK_TOKENS, "The token limit: up to 75, or 150, 225 or 300 in chunks of 75.", 1, 300)
+    max_tokens: int | None = setting(
+        None,
+        "The token limit. SD takes up to 75, or 150, 225 or 300. Default: 75, or 511 for FLUX and Anima.",
+        1,
+        T5_TOKENS,
+    )
     truncate: str = setting(
         "whole_tags",
         "End before the first tag that does not fit, or hard at the limit.",
         choices=("whole_tags", "hard"),
     )
     balanced_order: bool = setting(False, "Let the tags of too long a caption take turns, so that each is soon seen.")
+    tokenizer: str | None = setting(
+        None,
+        "What counts tokens: clip for SD, t5 for FLUX and Anima. Default: the model's, or else clip.",
+        choices=("clip", "t5"),
+    )
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.max_tokens > CHUNK_TOKENS and self.max_tokens % CHUNK_TOKENS:
-            raise TagloomError(f"max_tokens cannot be '{self.max_tokens}'. Use 1 to 75, or 150, 225 or 300.")
+    @property
+    def counter(self) -> str:
+        return self.tokenizer or "clip"
+
+    @property
+    def chunk(self) -> int:
+        """The tokens that the text encoder reads at once."""
+        return CHUNK_TOKENS if self.counter == "clip" else T5_TOKENS
+
+    @property
+    def room(self) -> int:
+        """The limit. It is checked only here, since a node may set it before the model is known."""
+        room = self.max_tokens or self.chunk
+        if room > self.chunk and (room % self.chunk or room > self.most):
+            raise TagloomError(f"max_tokens cannot be '{room}'. Use 1 to 75, or 150, 225 or 300, or the tokenizer t5.")
+        return room
+
+    @property
+    def most(self) -> int:
+        return 4 * CHUNK_TOKENS if self.counter == "clip" else T5_TOKENS
 
 
 RECIPE_GROUPS = (

@@ -26,7 +26,7 @@ class BasicSettings(Group):
         None, f"Stop after this many steps. Default: {DEFAULT_STEPS}, unless epochs is set.", 1, 10**9
     )
     epochs: int | None = setting(None, "Stop after this many passes over the images.", 1, 10**6)
-    batch_size: int = setting(1, "Images per batch.", 1, 4096)
+    batch_size: int = setting(1, "Images per batch, in each process.", 1, 4096)
     resolution: int = setting(None, "Images are scaled to about this size squared. Default: the model's own.", 64, 4096)
     train_text_encoder: bool = setting(False, "Train the text encoders too.")
     clip_skip: int = setting(1, "Read the text encoder's n-th last layer. SD 2 and SDXL use at least 2.", 1, 12)
@@ -34,6 +34,22 @@ class BasicSettings(Group):
         "auto",
         "What the model predicts. auto takes it from the checkpoint.",
         choices=("auto", "epsilon", "v_prediction"),
+    )
+
+
+@dataclass(frozen=True)
+class FlowSettings(Group):
+    text_encoder_file: str | None = setting(None, "For a model file without it: T5-XXL for FLUX, Qwen3 0.6B for Anima.")
+    clip_file: str | None = setting(None, "For a FLUX file without it: CLIP-L.")
+    vae_file: str | None = setting(None, "For a FLUX or Anima file without it: the VAE.")
+    base_8bit: bool | None = setting(
+        None, "Hold the frozen weights under a LoRA in 8 bits. Default: where they would fill most of the card."
+    )
+    timestep_sampling: str = setting(
+        None, "sigmoid, the default, trains middling noise most.", choices=("sigmoid", "uniform")
+    )
+    timestep_shift: float | None = setting(
+        None, "Above 1, heavy noise is trained more. Default: 1 for Anima; for FLUX by size, 3.16 at 1024 px.", 0.1, 20
     )
 
 
@@ -131,6 +147,11 @@ class MachineSettings(Group):
         None, "Replay a LoRA's steps as CUDA graphs, which is faster. Default: where the card has room."
     )
     compile: bool = setting(False, "Compile the model's blocks with torch.compile. On a GPU it needs Triton.")
+    processes: int = setting(1, "Train on this many GPUs. Each takes batch_size images of every batch.", 1, 1024)
+    shard: bool | None = setting(
+        None,
+        "Spread a full fine-tune's weights over the processes (FSDP2). Default: where the other settings allow it.",
+    )
 
 
 @dataclass(frozen=True)
@@ -147,6 +168,7 @@ TRAIN_GROUPS = {
     "LoRA": LoraSettings,
     "Optimizer": OptimizerSettings,
     "Loss": LossSettings,
+    "FLUX and Anima": FlowSettings,
     "Samples and validation": SampleSettings,
     "Speed and memory": MachineSettings,
     "Saving": SaveSettings,
@@ -155,7 +177,14 @@ TRAIN_GROUPS = {
 
 @dataclass(frozen=True)
 class TrainSettings(
-    SaveSettings, MachineSettings, SampleSettings, LossSettings, OptimizerSettings, LoraSettings, BasicSettings
+    SaveSettings,
+    MachineSettings,
+    SampleSettings,
+    FlowSettings,
+    LossSettings,
+    OptimizerSettings,
+    LoraSettings,
+    BasicSettings,
 ):
     """Those that default to None but are not typed as optional are filled in by `presets.complete`."""
 
@@ -181,16 +210,30 @@ class TrainSettings(
             (self.fused_backward and lora, "fused_backward is for the mode full. Turn it off."),
             (
                 self.fused_backward and not self.allows_fused_backward,
-                "fused_backward works in bf16, without accumulation, ema_decay or prodigy. Turn off one side.",
+                "fused_backward needs bf16 and one process, without accumulation, ema_decay or prodigy. Turn it off.",
             ),
+            (
+                self.shard and not self.allows_sharding,
+                "shard is for a full fine-tune with adamw, without ema_decay, fp16 or text encoders. Turn it off.",
+            ),
+            (self.base_8bit and not lora, "base_8bit is for the mode lora. Turn it off."),
         ):
             if wrong:
                 raise TagloomError(message)
 
     @property
     def allows_fused_backward(self) -> bool:
-        simple = self.accumulation == 1 and not self.ema_decay and self.optimizer != "prodigy"
+        simple = self.accumulation == self.processes == 1 and not self.ema_decay and self.optimizer != "prodigy"
         return simple and self.precision in ("auto", "bf16")
+
+    @property
+    def allows_sharding(self) -> bool:
+        others = self.ema_decay or self.train_text_encoder or self.fused_backward or self.precision == "fp16"
+        return self.mode == "full" and self.optimizer in (None, "adamw") and not others
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.processes
 
     @property
     def state_interval(self) -> int:

@@ -1,6 +1,8 @@
 """The two ways of training a model: which weights learn, and which file comes out."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,9 +12,13 @@ from torch import nn
 
 from ..errors import blaming
 from ..models.family import Model
+from ..models.lora_file import own_key
 from ..settings import TrainSettings
 from .hardware import Hardware
 from .lora_network import LoraNetwork
+from .sharding import shard, wants_sharding, whole
+
+Exporter = Callable[[Path, dict[str, str]], None]  # writes to a path, with metadata
 
 
 class Adapter(Protocol):
@@ -20,6 +26,7 @@ class Adapter(Protocol):
     text_names: set[str]  # the text encoders' among them
     leaves: list[nn.Parameter]  # the same weights, in the tensors that autograd gives gradients to
     autocasts: bool  # the weights that the forward pass meets are wider than the type it computes in
+    sharded: bool
     passing_bytes: int  # held only during a step, beside activations
     export_bytes: int
 
@@ -34,25 +41,33 @@ class Adapter(Protocol):
 
     def clear_gradients(self) -> None: ...
 
-    def export(self, path: Path, metadata: dict[str, str]) -> None: ...
+    def exporter(self) -> Exporter:
+        """Takes the weights as they are now. Every process must ask, though only one writes."""
 
 
 class LoraAdapter:
+    sharded = False
+
     def __init__(self, model: Model, settings: TrainSettings, hardware: Hardware, seed: int) -> None:
-        _load(model, settings, hardware, hardware.dtype)
+        model.load_denoiser(hardware.device, hardware.dtype, _needs_eight_bits(model, settings, hardware))
+        _load_text_encoders(model, settings, hardware, hardware.dtype)
         if not settings.dora:  # it scales the input of each projection differently
             model.fuse_projections()
         targets = model.lora_targets(settings.train_text_encoder, settings.conv_rank > 0)
         self.network, self._initial = LoraNetwork(targets, settings, seed), settings.initial_lora
         self.parameters, self.leaves, self.autocasts = self.network.parameters, [self.network.flat], False
-        self.text_names = {name for name in self.parameters if targets[name.partition(".")[0]][0] is not model.denoiser}
+        of_text, self._format = (
+            {name for name, (own, _) in targets.items() if own is not model.denoiser},
+            model.lora_format,
+        )
+        self.text_names = {name for name in self.parameters if name.partition(".")[0] in of_text}
         # Each weight's cast and its gradient. The fp32 gradients that follow come when the activations are gone.
         self.passing_bytes, self.export_bytes = 4 * len(self.network.flat), 2 * len(self.network.flat)
 
     def begin(self) -> None:
         if self._initial:
             with blaming(self._initial):
-                self.network.start_from(load_file(self._initial))
+                self.network.start_from({own_key(key): t for key, t in load_file(self._initial).items()})
 
     def bound(self) -> AbstractContextManager[Any]:
         return self.network.bound()
@@ -61,17 +76,22 @@ class LoraAdapter:
         assert self.network.flat.grad is not None
         self.network.flat.grad.zero_()
 
-    def export(self, path: Path, metadata: dict[str, str]) -> None:
-        save_file(self.network.tensors(), path, metadata)
+    def exporter(self) -> Exporter:
+        return partial(save_file, self.network.tensors() if self._format == "kohya" else self.network.peft_tensors())
 
 
 class FullAdapter:
     def __init__(self, model: Model, settings: TrainSettings, hardware: Hardware, seed: int) -> None:
         self._model, self._text = model, settings.train_text_encoder
         dtype = torch.bfloat16 if settings.fused_backward else torch.float32
-        _load(model, settings, hardware, dtype)
+        self.sharded = wants_sharding(settings, hardware)
+        model.load_denoiser(torch.device("cpu") if self.sharded else hardware.device, dtype)
+        _load_text_encoders(model, settings, hardware, dtype)
         networks = nn.ModuleDict({"denoiser": model.denoiser, **(model.text_encoders if self._text else {})})
-        self.parameters = dict(networks.requires_grad_().named_parameters())
+        self._networks = networks.requires_grad_()
+        if self.sharded:
+            shard(model, hardware)
+        self.parameters = dict(networks.named_parameters())
         self.text_names = {name for name in self.parameters if not name.startswith("denoiser.")}
         self.leaves, self.autocasts = list(self.parameters.values()), dtype != hardware.dtype
         sizes = [4 * parameter.numel() for parameter in self.leaves]
@@ -88,12 +108,20 @@ class FullAdapter:
         for parameter in self.leaves:
             parameter.grad = None
 
-    def export(self, path: Path, metadata: dict[str, str]) -> None:
-        self._model.export(path, self._text, metadata)
+    def exporter(self) -> Exporter:
+        trained = {
+            part: {name: whole(t) for name, t in one.state_dict().items()} for part, one in self._networks.items()
+        }
+        return lambda path, metadata: self._model.export(path, trained, metadata)
 
 
-def _load(model: Model, settings: TrainSettings, hardware: Hardware, dtype: torch.dtype) -> None:
-    model.load_denoiser(hardware.device, dtype)
+def _needs_eight_bits(model: Model, settings: TrainSettings, hardware: Hardware) -> bool:
+    if settings.base_8bit is not None or not (free := hardware.free_bytes()):
+        return bool(settings.base_8bit)
+    return sum(weight.numel() for weight in model.denoiser.parameters()) * hardware.dtype.itemsize > 0.7 * free
+
+
+def _load_text_encoders(model: Model, settings: TrainSettings, hardware: Hardware, dtype: torch.dtype) -> None:
     if settings.train_text_encoder:
         model.load_text_encoders(hardware.device, dtype)
     else:

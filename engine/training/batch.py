@@ -19,7 +19,7 @@ class Batch(NamedTuple):
     weights: Tensor  # [batch, 1, height, width]: the mask, times the loss scale, over the number of images in the step
     levels: Tensor  # [batch], uniform in 0..1; the objective makes times of them
     geometry: Tensor  # [batch, 6]
-    tokens: Tensor  # [batch, chunks, 75]
+    tokens: Tensor  # [batch, rows, token]
     text: Conditioning  # empty unless the tokens were encoded ahead
 
     @property

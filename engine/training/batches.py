@@ -1,6 +1,7 @@
 """Turning the plan's samples into batches, ahead of the steps that take them."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,76 +10,92 @@ import torch
 from torch import Tensor
 
 from ..ahead import ahead
+from ..captions.draw import Draw
 from ..dataset.caption_set import CaptionSet, Samples
-from ..models.family import Conditioning
+from ..models.family import Conditioning, Model
 from ..randomness import generator, uniform
 from ..runs.job import Job
 from .batch import Batch
-from .hardware import Hardware
 from .latents import LatentCache
+from .step import Trainer
 
 _DEPTH = 4
-Encode = Callable[[Tensor], Conditioning]
 
 
-class Captioned(NamedTuple):
+class Share(NamedTuple):
+    """What this process trains in one pass."""
+
     samples: Samples
     tokens: Tensor
-    lines: str  # empty unless the captions are logged
+    weight: float  # of each image in its step
     text: Conditioning
 
 
 class Step(NamedTuple):
     epoch: int
     batches: list[Batch]
-    caption_lines: str
+    caption_lines: str  # of all processes; empty unless the captions are logged
 
 
-def steps(job: Job, cache: LatentCache, done: int, hardware: Hardware, encode: Encode | None) -> Iterator[Step]:
+_Planned = tuple[list[Share], str]
+
+
+def steps(job: Job, cache: LatentCache, done: int, trainer: Trainer, encode: bool) -> Iterator[Step]:
     """The steps from after `done` to the job's end. With `encode`, their text comes encoded."""
-    planned, size = job.plan.batches(done * job.settings.accumulation), job.settings.accumulation
-    groups = (list(islice(planned, size)) for _ in range(done, job.last_step))
+    settings, hardware = job.settings, trainer.hardware
+    planned = job.plan.batches(done * settings.accumulation)
+    groups = (list(islice(planned, settings.accumulation)) for _ in range(done, job.last_step))
 
-    def caption_step(group: list[Samples]) -> list[Captioned]:
-        return [caption(job.captions, samples, job.settings.log_captions) for samples in group]
+    def share_out(group: list[Samples]) -> _Planned:
+        shares, lines, weight = [], [], 1 / sum(len(samples.rows) for samples in group)
+        for samples in group:
+            tokens, draws = tokenize(trainer.model, job.captions, samples)
+            lines += [draw.to_json() + "\n" for draw in draws()] if settings.log_captions else []
+            for places in hardware.team.shares(len(tokens), settings.batch_size):
+                # A process without an image must still take part, so it trains one that does not count.
+                rows = places if len(places) else np.zeros(1, np.int64)
+                shares.append(Share(samples.take(rows), tokens[rows], weight * bool(len(places)), {}))
+        return shares, "".join(lines)
 
-    def prepare_step(group: list[Captioned]) -> Step:
-        images = sum(len(part.tokens) for part in group)
-        batches = [prepare(job, cache, part, images).map(hardware.pinned) for part in group]
-        return Step(group[-1].samples.epoch, batches, "".join(part.lines for part in group))
+    def prepare_step(step: _Planned) -> Step:
+        shares, lines = step
+        return Step(
+            shares[-1].samples.epoch, [prepare(job, cache, share).map(hardware.pinned) for share in shares], lines
+        )
 
-    captioned = ahead(caption_step, groups, 1, _DEPTH + hardware.text_window // (size * job.settings.batch_size))
-    return ahead(prepare_step, _encoded(captioned, encode, hardware.text_window) if encode else captioned, 1, _DEPTH)
+    window = hardware.text_window(trainer.model.text_window)
+    shared = ahead(share_out, groups, 1, _DEPTH + window // (settings.accumulation * settings.batch_size))
+    return ahead(prepare_step, _encoded(shared, trainer.encode, window) if encode else shared, 1, _DEPTH)
 
 
-def caption(captions: CaptionSet, samples: Samples, log: bool = False) -> Captioned:
+def tokenize(model: Model, captions: CaptionSet, samples: Samples) -> tuple[Tensor, Callable[[], Iterator[Draw]]]:
+    """With a way to read the captions, which costs more than their tokens."""
     draft = captions.draft(samples)
-    lines = "".join(draw.to_json() + "\n" for draw in captions.read(samples, draft)) if log else ""
-    return Captioned(samples, torch.from_numpy(captions.recipe.limit.tokens(draft)).long(), lines, {})
+    draws = partial(captions.read, samples, draft)
+    return model.tokenize(draws(), torch.from_numpy(captions.recipe.limit.tokens(draft)).long()), draws
 
 
-def _encoded(groups: Iterator[list[Captioned]], encode: Encode, window: int) -> Iterator[list[Captioned]]:
-    """Captions are known ahead, so a frozen text encoder takes about `window` chunks of them at once."""
-    for first in groups:
-        held, chunks = [first], _chunks(first)
-        while chunks < window and (group := next(groups, None)):
-            held.append(group)
-            chunks += _chunks(group)
+def _encoded(planned: Iterator[_Planned], encode: Callable[[Tensor], Conditioning], window: int) -> Iterator[_Planned]:
+    """Captions are known ahead, so a frozen text encoder takes about `window` rows of their tokens at once."""
+    for first in planned:
+        held, rows = [first], _rows(first)
+        while rows < window and (step := next(planned, None)):
+            held.append(step)
+            rows += _rows(step)
+        tokens = [share.tokens for shares, _ in held for share in shares]
         with torch.no_grad():
-            text = encode(torch.cat([part.tokens for group in held for part in group]))
-        sizes = [len(part.tokens) for group in held for part in group]
-        pieces = zip(*(tensor.split(sizes) for tensor in text.values()), strict=True)
-        for group in held:
-            yield [part._replace(text=dict(zip(text, next(pieces), strict=True))) for part in group]
+            text = encode(torch.cat(tokens))
+        pieces = zip(*(tensor.split(list(map(len, tokens))) for tensor in text.values()), strict=True)
+        for shares, lines in held:
+            yield [share._replace(text=dict(zip(text, next(pieces), strict=True))) for share in shares], lines
 
 
-def _chunks(group: list[Captioned]) -> int:
-    return sum(part.tokens.shape[:2].numel() for part in group)
+def _rows(step: _Planned) -> int:
+    return sum(share.tokens.shape[:2].numel() for share in step[0])
 
 
-def prepare(job: Job, cache: LatentCache, captioned: Captioned, images: int) -> Batch:
-    """`images` counts those of the whole step."""
-    samples, columns = captioned.samples, []
+def prepare(job: Job, cache: LatentCache, share: Share) -> Batch:
+    samples, columns = share.samples, []
     keys = job.captions.keys(samples)
     for row, key, flip in zip(samples.rows, keys, uniform(keys, "flip").tolist(), strict=True):
         picture, framing = job.pictures[row], job.framings[row]
@@ -86,8 +103,8 @@ def prepare(job: Job, cache: LatentCache, captioned: Captioned, images: int) -> 
         wobble, noise = generator(key, "noise").standard_normal((2, *mean.shape), np.float32)
         if offset := job.settings.noise_offset:  # Guttenberg, 2023
             noise = noise + offset * generator(key, "offset").standard_normal((len(noise), 1, 1), np.float32)
-        weights = mask * (job.captions.dataset.examples[row].loss_scale / images)
+        weights = mask * (job.captions.dataset.examples[row].loss_scale * share.weight)
         geometry = (picture.height, picture.width, framing.top, framing.left, framing.height, framing.width)
         columns.append((mean + deviation * wobble, noise, weights, uniform(key, "time")[0], geometry))
     tensors = (torch.from_numpy(np.array(column, np.float32)) for column in zip(*columns, strict=True))
-    return Batch._make([*tensors, captioned.tokens, captioned.text])
+    return Batch._make([*tensors, share.tokens, share.text])

@@ -1,7 +1,7 @@
 """Which device trains, and in which number type."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -11,6 +11,7 @@ import torch
 
 from ..errors import TagloomError
 from ..settings import TrainSettings
+from .team import Team
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -19,6 +20,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 class Hardware:
     device: torch.device
     precision: str
+    team: Team = field(default_factory=Team)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -28,13 +30,15 @@ class Hardware:
     def fuses_optimizer(self) -> bool:
         return self.device.type == "cuda" or torch.__version__ >= {"mps": "2.5"}.get(self.device.type, "2.4")
 
-    @property
-    def text_window(self) -> int:
-        """How many chunks of text to encode at once. On a CPU, company would change a caption's last bits."""
-        return 1 if self.device.type == "cpu" else 256
+    def text_window(self, rows: int) -> int:
+        """How many of a model's `rows` of tokens to encode at once. On a CPU, company would change their last bits."""
+        return 1 if self.device.type == "cpu" else rows
 
     def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.pin_memory() if self.device.type == "cuda" and tensor.is_cpu else tensor
+        if self.device.type != "cuda" or not tensor.is_cpu:
+            return tensor
+        with torch.cuda.device(self.device):  # another thread would wake the first card
+            return tensor.pin_memory()
 
     def stream(self, network: torch.nn.Module) -> None:
         """Leave a frozen network in the host's memory. Each layer comes to the device only while it computes."""
@@ -67,7 +71,7 @@ class Hardware:
 
     def describe(self) -> str:
         name = torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type.upper()
-        return f"{name} in {self.precision}"
+        return f"{name} in {self.precision}" + f", in {self.team.size} processes" * (self.team.size > 1)
 
 
 def _bring(home: dict[str, Any], device: torch.device, layer: torch.nn.Module, *_: Any) -> None:
@@ -92,7 +96,12 @@ def choose_hardware(settings: TrainSettings) -> Hardware:
         precision = "bf16"
     if precision == "fp16" and kind != "cuda" and torch.__version__ < {"mps": "2.8", "cpu": "2.4"}[kind]:
         raise TagloomError(f"This torch cannot train in fp16 on {kind.upper()}. Set precision to auto.")
-    return Hardware(torch.device(kind), precision)
+    if (team := Team.from_environment()).size == 1 or kind == "cpu":
+        return Hardware(torch.device(kind), precision, team)
+    if team.local_rank >= (cards := torch.cuda.device_count()):
+        raise TagloomError(f"Each process needs a CUDA card, and this machine has {cards}. Lower processes.")
+    torch.cuda.set_device(team.local_rank)
+    return Hardware(torch.device(kind, team.local_rank), precision, team)
 
 
 def _best_precision(kind: str) -> str:

@@ -32,11 +32,12 @@ class Journal:
         self._clock = time.perf_counter()
         self._pace: float | None = None
         self._logged = logged
-        if job.settings.log_captions:
+        self._leads = hardware.team.leads
+        if job.settings.log_captions and self._leads:
             with run.caption_log.open("ab") as file:
                 file.truncate(min(logged, file.tell()))
         self._board: Any = None
-        if job.settings.tensorboard:
+        if job.settings.tensorboard and self._leads:
             from torch.utils.tensorboard import SummaryWriter
 
             self._board = SummaryWriter(str(run.folder / "tensorboard"), purge_step=step + 1)
@@ -46,7 +47,7 @@ class Journal:
     def record(self, step: Step, loss: torch.Tensor) -> None:
         self._step += 1
         self._losses.append(loss)
-        if step.caption_lines:
+        if step.caption_lines and self._leads:
             with self._run.caption_log.open("ab") as file:
                 self._logged += file.write(step.caption_lines.encode("utf-8", "backslashreplace"))
         if len(self._losses) == self._interval:
@@ -56,7 +57,7 @@ class Journal:
     def settle(self) -> int:
         """Put all that is known on the disk, before a state. Returns the bytes of captions that belong to it."""
         self._flush()
-        if self._logged:
+        if self._logged and self._leads:
             with self._run.caption_log.open("ab") as file:
                 os.fsync(file.fileno())
         return self._logged

@@ -1,6 +1,7 @@
 """The cache of latents and masks. A file's name holds all that its content depends on, so it cannot go stale."""
 
 import os
+from collections import deque
 from collections.abc import Iterator
 from itertools import groupby, islice
 from pathlib import Path
@@ -45,11 +46,17 @@ class LatentCache:
         chances = self._job.flip_chances
         views = {self._path(v): v for row, p in enumerate(chances) for v in ((row, p == 1), (row, p > 0))}
         masks = {self._mask_path(row): row for row in range(len(chances) * self._job.settings.masked_loss)}
-        for _ in ahead(self._write_mask, (row for path, row in masks.items() if not _is_whole(path)), THREADS, THREADS):
-            pass
-        if missing := [view for path, view in views.items() if not _is_whole(path)]:
-            yield from self._encode(sorted(missing, key=self._size), hardware)
-        trim_cache({*views, *masks, Path(self._job.checkpoint.path)})
+        team = hardware.team
+        # Each process takes its part. If the machines share no cache, one on each then makes the others' parts.
+        for part in (slice(team.rank, None, team.size), *[slice(0 if team.local_rank else None)] * (team.size > 1)):
+            rows = (row for path, row in list(masks.items())[part] if not _is_whole(path))
+            deque(ahead(self._write_mask, rows, THREADS, THREADS), 0)
+            if missing := [view for path, view in list(views.items())[part] if not _is_whole(path)]:
+                yield from self._encode(sorted(missing, key=self._size), hardware)
+            team.any()
+        if not team.local_rank:
+            trim_cache({*views, *masks, Path(self._job.checkpoint.path)})
+        team.any()
 
     def _encode(self, views: list[View], hardware: Hardware) -> Iterator[tuple[int, int]]:
         yield (done := 0), len(views)

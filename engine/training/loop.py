@@ -42,9 +42,14 @@ def train(run: Run, events: EventWriter, stop: Stop) -> None:
 def load(job: Job, state: State | None, events: EventWriter) -> tuple[Trainer, LatentCache, int]:
     """The trainer at that state, the filled cache, and how many bytes of captions were logged up to there."""
     hardware, checkpoint = choose_hardware(job.settings), job.checkpoint
+    hardware.team.join(hardware.device)
     if checkpoint.pickle and not Path(checkpoint.path).exists():
         find_checkpoint(checkpoint.pickle)  # its copy has left the cache
-    if not Path(checkpoint.path).exists() or checkpoint.digest() != job.checkpoint_digest:
+    if (
+        not Path(checkpoint.path).exists()
+        or not all(map(Path.exists, checkpoint.files()))
+        or checkpoint.digest() != job.checkpoint_digest
+    ):
         raise TagloomError("the base model changed or is gone", "Put it back, then resume.", job.settings.model or "")
     model = open_model(checkpoint, job.settings)
     cache = LatentCache(job, model)
@@ -61,7 +66,7 @@ def load(job: Job, state: State | None, events: EventWriter) -> tuple[Trainer, L
 
 
 def tuned_steps(job: Job, trainer: Trainer, cache: LatentCache, done: int, events: EventWriter) -> Iterator[Step]:
-    coming = steps(job, cache, done, trainer.hardware, None if job.settings.train_text_encoder else trainer.encode)
+    coming = steps(job, cache, done, trainer, encode=not job.settings.train_text_encoder)
     if not (first := next(coming, None)):
         return coming
     for note in tune(trainer, job, first.batches[0], done):

@@ -15,7 +15,8 @@ class Lora(nn.Module):
     def __init__(self, base: nn.Linear | nn.Conv2d, parts: int) -> None:
         super().__init__()
         self.base, self.parts = base, parts
-        self._diagonal = torch.eye(parts, dtype=base.weight.dtype, device=base.weight.device)[:, None, :, None]
+        self.like: Tensor = getattr(base, "steps", base.weight.data)[:0]  # of the type that it computes in
+        self._diagonal = torch.eye(parts, dtype=self.like.dtype, device=self.like.device)[:, None, :, None]
 
     def _rescaled(self, x: Tensor) -> Tensor:
         """DoRA scales each column of the weight, which is the same as scaling the input. The norm has no gradient."""

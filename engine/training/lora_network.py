@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import TagloomError
-from ..models.lora_file import ALPHA, DOWN, MAGNITUDE, UP
+from ..models.lora_file import ALPHA, DOWN, MAGNITUDE, PEFT, UP
 from ..randomness import generator
 from ..settings.training import LoraSettings
 from .lora import ConvolutionLora, LinearLora, Lora, column_norms
@@ -27,7 +27,7 @@ class LoraNetwork:
             for layer, names in self._layers.items()
             for name in names
         }
-        weight = next(iter(self._layers)).base.weight
+        weight = next(iter(self._layers)).like
         self._dtype, sizes = weight.dtype, [start.numel() for start in starts.values()]
         self.flat = nn.Parameter(torch.cat([start.flatten() for start in starts.values()]).to(weight.device))
         self.flat.grad = torch.zeros_like(self.flat)
@@ -69,6 +69,16 @@ class LoraNetwork:
             if name.endswith(DOWN):
                 tensors[name.replace(DOWN, ALPHA)] = torch.tensor(self.scale * len(weight))
         return tensors
+
+    def peft_tensors(self) -> dict[str, Tensor]:
+        """That format has no alpha, so the scale goes into the up factors."""
+        scaled = (
+            (name, weight * self.scale if name.endswith(UP) else weight) for name, weight in self.parameters.items()
+        )
+        return {
+            name.replace(DOWN, PEFT[DOWN]).replace(UP, PEFT[UP]): t.detach().to("cpu", torch.float16)
+            for name, t in scaled
+        }
 
     @torch.no_grad()
     def start_from(self, tensors: dict[str, Tensor]) -> None:

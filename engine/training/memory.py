@@ -70,20 +70,27 @@ def _count(trainer: Trainer, batch: Batch) -> np.ndarray:
     sizes = np.zeros((2, len(blocks) + 1))
     networks = nn.ModuleList([trainer.model.denoiser, *trainer.model.text_encoders.values()])
     seen: dict[StorageWeakRef, Tensor] = {
-        StorageWeakRef(t.untyped_storage()): t for t in (*networks.parameters(), *trainer.adapter.leaves)
+        StorageWeakRef(t.untyped_storage()): t
+        for t in (*networks.parameters(), *networks.buffers(), *trainer.adapter.leaves)
     }
+
+    given: dict[StorageWeakRef, Tensor] = {}
 
     def keep(tensor: Tensor) -> None:
         if (storage := StorageWeakRef(tensor.untyped_storage())) not in seen:
             seen[storage] = tensor.detach()
             sizes[0, place[0]] += tensor.untyped_storage().nbytes()
 
-    def enter(number: int, _: nn.Module, inputs: tuple[Any, ...]) -> None:
-        place[0], sizes[1, number] = number, inputs[0].numel() * inputs[0].element_size()
+    def enter(number: int, _: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        place[0] = number
+        for tensor in filter(torch.is_tensor, (*arguments, *named.values())):
+            if (storage := StorageWeakRef(tensor.untyped_storage())) not in given:  # such as the text, which all get
+                given[storage] = tensor.detach()
+                sizes[1, number] += tensor.untyped_storage().nbytes()
 
     with ExitStack() as hooks:
         for number, block in enumerate(blocks):
-            hooks.enter_context(block.register_forward_pre_hook(partial(enter, number)))
+            hooks.enter_context(block.register_forward_pre_hook(partial(enter, number), with_kwargs=True))
             hooks.enter_context(block.register_forward_hook(lambda *_: place.__setitem__(0, -1)))
         with trainer.adapter.bound(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
             trainer.loss(batch.to(trainer.hardware.device))

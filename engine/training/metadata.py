@@ -41,7 +41,7 @@ def describe_training(name: str, job: Job, trainer: Trainer, step: int) -> dict[
         "ss_seed": recipe.seed,
         "ss_shuffle_caption": recipe.shuffle.shuffle_tags,
         "ss_keep_tokens": recipe.shuffle.keep_tags + 1,
-        "ss_max_token_length": recipe.limit.max_tokens,
+        "ss_max_token_length": recipe.limit.room,
         "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(10_000))}),
     }
     if lora:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from ..models.lora_file import MAGNITUDE, UP
 from ..settings import TrainSettings
 from .hardware import Hardware
+from .sharding import laid_out_like, whole
 
 STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "adafactor": 0, "prodigy": 16}  # for each weight
 _LEARNT = ("d", "d_max", "d_numerator", "k")  # Prodigy keeps these in its groups
@@ -68,7 +69,7 @@ def read_state(owners: dict[str, tuple[Optimizer, Tensor]]) -> tuple[dict[str, T
         for key, value in optimizer.state[parameter].items():
             if isinstance(value, Tensor):
                 # bitsandbytes shares its tables between weights, which a file cannot.
-                tensors[f"{name}/{key}"] = value.detach().to("cpu", copy=key.startswith("qmap")).contiguous()
+                tensors[f"{name}/{key}"] = whole(value.clone() if key.startswith("qmap") else value).contiguous()
             else:
                 numbers[f"{name}/{key}"] = value
     group = optimizer.param_groups[0]
@@ -86,6 +87,6 @@ def write_state(owners: dict[str, tuple[Optimizer, Tensor]], stored: dict[str, A
         elif isinstance(value, Tensor):
             on_host = key == "step" and not optimizer.defaults.get("fused")
             # A copy: the file is mapped into memory, and Windows would refuse to prune it.
-            optimizer.state[parameter][key] = value.to("cpu" if on_host else parameter.device, copy=True)
+            optimizer.state[parameter][key] = value.clone() if on_host else laid_out_like(parameter, value)
         else:
             optimizer.state[parameter][key] = value

@@ -1,4 +1,7 @@
-"""What a run leaves at certain steps: states, saves, validation losses, samples and the result."""
+"""What a run leaves at certain steps: states, saves, validation losses, samples and the result.
+
+All processes take the same way through this, since sharded weights need each of them. The leader writes.
+"""
 
 import shutil
 from pathlib import Path
@@ -23,7 +26,8 @@ from .validation import validation_loss
 class Outputs:
     def __init__(self, run: Run, job: Job, trainer: Trainer, cache: LatentCache, journal: Journal, stop: Stop) -> None:
         self._run, self._job, self._trainer, self._cache, self._journal = run, job, trainer, cache, journal
-        self._stopping = lambda: stop.wanted
+        self._team = team = trainer.hardware.team
+        self._stopping = lambda: team.any(stop.wanted)
         self._drawn = History.read(run).progress.samples
 
     def check_space(self, step: int) -> None:
@@ -65,31 +69,38 @@ class Outputs:
         return step % interval == 0 or step in (self._job.first_step, self._job.last_step)
 
     def _save_state(self, step: int) -> None:
-        if not (state := self._run.state_at(step)).folder.exists():
+        if not self._team.any((state := self._run.state_at(step)).folder.exists()):
             save_state(self._trainer, state, {"caption_bytes": self._journal.settle()})
-            prune_states(self._run, self._job.settings.keep_states)
+            if self._team.leads:
+                prune_states(self._run, self._job.settings.keep_states)
 
     def _export(self, step: int, path: Path) -> None:
-        if not path.exists():
-            with publishing(path) as scratch, self._trainer.average.applied():
-                self._trainer.adapter.export(scratch, describe_training(path.stem, self._job, self._trainer, step))
+        if self._team.any(path.exists()):
+            return
+        with self._trainer.average.applied():
+            write = self._trainer.adapter.exporter()
+            if self._team.leads:
+                with publishing(path) as scratch:
+                    write(scratch, describe_training(path.stem, self._job, self._trainer, step))
 
     def _sample(self, step: int) -> None:
         prompts = self._job.sample_prompts
         paths = [self._run.sample_at(step, number) for number in range(len(prompts))]
-        if self._stopping() or {(step, number) for number in range(len(paths))} <= self._drawn:
+        if self._stopping() or self._team.any({(step, number) for number in range(len(paths))} <= self._drawn):
             return
         with self._journal.aside("Drawing samples"):
             try:
                 for number, image in enumerate(
                     draw_samples(self._trainer, prompts, self._job.captions, self._stopping)
                 ):
+                    if not self._team.leads:
+                        break
                     (details := PngInfo()).add_text("Description", prompts[number])
                     with publishing(paths[number]) as scratch:
                         image.save(scratch, "PNG", pnginfo=details)
                     self._journal.sampled(number, image)
             except RuntimeError as error:  # a picture is not worth a run
-                if "out of memory" not in str(error):
+                if "out of memory" not in str(error) or self._team.size > 1:  # the others would wait for it
                     raise
                 self._journal.note(f"The samples of step {step} did not fit the card. Training goes on.")
         self._trainer.hardware.release_memory()

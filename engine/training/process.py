@@ -1,9 +1,11 @@
 """The worker process: it takes a run, trains it, and always says how that ended."""
 
 import errno
+import os
 import re
 import sys
 import traceback
+from contextlib import ExitStack
 from pathlib import Path
 
 from ..cache import using_cache
@@ -16,20 +18,27 @@ from ..runs.worker import LOCK_PATIENCE
 from .stop import Stop
 
 
-def work(folder: str, starter: str) -> int:
-    """Returns the exit code."""
-    run = Run(Path(folder))
-    with run.lock(LOCK_PATIENCE), using_cache():
-        remove_unfinished(run.folder)
-        resumed = run.events.exists()
-        events = EventWriter(run.events)
+def work(folder: str, starter: str = "0") -> int:
+    """Returns the exit code. It ends with the process `starter`, if there is one."""
+    run, leads = Run(Path(folder)), os.environ.get("RANK", "0") == "0"
+    run.header()
+    with ExitStack() as held:
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            held.enter_context(using_cache())
+        resumed = leads and run.events.exists()
+        if leads:
+            held.enter_context(run.lock(LOCK_PATIENCE))
+            remove_unfinished(run.folder)
+            if starter == "0":  # else the starter has cleared it, and may have made it anew
+                run.stop_request.unlink(missing_ok=True)
+        events = EventWriter(run.events, only_failures=not leads)
         events.write("started")
 
         def report_end() -> None:
             state = run.latest_state()
             events.write("finished" if run.result.exists() else "stopped", step=state.step if state else 0)
 
-        stop = Stop(run, int(starter), report_end)
+        stop = Stop(run.stop_request if leads or starter != "0" else None, int(starter), report_end)
         try:
             if not run.result.exists():
                 for change in describe_changes(run) if resumed else ():
@@ -56,6 +65,8 @@ def explain(error: Exception, run: Run) -> str:
         "no space left|StorageFull|not enough space", cause, re.I
     ):
         return "The disk is full. The last saved state is whole: make room, then resume the run."
+    if re.search("Connection (closed|reset) by|NCCL error", cause):
+        return f"Another process of this run died. The last saved state is whole: see {run.log}, then resume the run."
     if isinstance(error, ImportError) or "Failed to import" in cause:
         return (
             f"A library that training needs does not load ({cause}). Install a diffusers that fits the torch and "

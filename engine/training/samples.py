@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ..captions.caption import parse_caption
 from ..dataset.caption_set import CaptionSet
+from ..models.family import Conditioning
 from ..randomness import generator
-from ..settings import TrainSettings
-from .batches import caption
+from .batches import tokenize
+from .objectives import Predict
 from .step import Trainer
 
 _DECODING_BYTES = 10_000  # for each pixel, at the VAE's peak in fp32
@@ -31,10 +32,11 @@ def draw_samples(
     settings, latents = trainer.settings, []
     texts = like.of_prompts(map(parse_caption, [settings.sample_negative or "", *prompts]))
     with trainer.evaluating():
-        text = trainer.encode(caption(texts, texts.once()).tokens)
+        text = trainer.encode(tokenize(trainer.model, texts, texts.once())[0])
         for number in range(len(prompts)):
-            pair = {name: tensor[[0, number + 1]] for name, tensor in text.items()}
-            for denoised in _denoise(trainer, settings, starting_noise(trainer, like.recipe.seed, number), pair):  # noqa: B007
+            predict = _guided(trainer, {name: tensor[[0, number + 1]] for name, tensor in text.items()})
+            noise = starting_noise(trainer, like.recipe.seed, number).to(trainer.hardware.device)
+            for denoised in trainer.objective.denoise(predict, noise, settings.sample_steps):  # noqa: B007
                 if stopping():
                     return
             latents.append(denoised)
@@ -46,12 +48,16 @@ def draw_samples(
         yield Image.fromarray(pixels.permute(1, 2, 0).to("cpu", torch.uint8).numpy())
 
 
-def _denoise(trainer: Trainer, settings: TrainSettings, noise: Tensor, text: dict[str, Tensor]) -> Iterator[Tensor]:
+def _guided(trainer: Trainer, text: Conditioning) -> Predict:
     """With classifier-free guidance (Ho and Salimans, 2022). `text` holds the negative prompt, then the prompt."""
-    device, side, sampler = trainer.hardware.device, settings.resolution, trainer.objective.sampler()
-    sampler.set_timesteps(settings.sample_steps)
-    latents, geometry = noise.to(device), torch.tensor([[side, side, 0, 0, side, side]] * 2, device=device).float()
-    for time in sampler.timesteps:
-        negative, positive = trainer.predict(latents.repeat(2, 1, 1, 1), time.to(device).repeat(2), text, geometry)
-        latents = sampler.step(negative.lerp(positive, settings.sample_cfg)[None], time, latents).prev_sample
-        yield latents
+    side, scale = trainer.settings.resolution, trainer.settings.sample_cfg
+    if "guidance" in text:
+        text = {name: tensor[1:] for name, tensor in text.items()} | {"guidance": text["guidance"][1:] * scale}
+    count = len(text["states"])
+    geometry = torch.tensor([[side, side, 0, 0, side, side]] * count, device=trainer.hardware.device).float()
+
+    def predict(latents: Tensor, time: Tensor) -> Tensor:
+        predicted = trainer.predict(latents.repeat(count, 1, 1, 1), time.repeat(count), text, geometry)
+        return predicted[:1].lerp(predicted[-1:], scale)
+
+    return predict

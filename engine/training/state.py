@@ -12,18 +12,24 @@ from ..errors import TagloomError
 from ..files import discard, publishing
 from ..runs.run import Run, State
 from .optimizers import STATE_BYTES, read_state, write_state
+from .sharding import laid_out_like, whole
 from .step import Trainer
 
 
 def save_state(trainer: Trainer, state: State, details: dict[str, Any]) -> None:
-    if not torch.stack([leaf.isfinite().all() for leaf in trainer.adapter.leaves]).all():
+    """Every process must call it."""
+    files = {
+        name: {key: whole(weight) for key, weight in weights.items()} for name, weights in _weights(trainer).items()
+    }
+    if not all(weight.isfinite().all() for weights in files.values() for weight in weights.values()):
         raise diverged(state.step)
+    files["optimizer.safetensors"], numbers = read_state(trainer.updater.owners)
+    if not trainer.hardware.team.leads:
+        return
     with publishing(state.folder) as scratch:
         scratch.mkdir()
-        for name, weights in _weights(trainer).items():
-            save_file({key: weight.detach().cpu() for key, weight in weights.items()}, scratch / name)
-        moments, numbers = read_state(trainer.updater.owners)
-        save_file(moments, scratch / "optimizer.safetensors")
+        for name, tensors in files.items():
+            save_file(tensors, scratch / name)
         stored = details | {"scaler": trainer.updater.scaler.state_dict(), "optimizer": numbers}
         (scratch / "state.json").write_text(json.dumps(stored), encoding="utf-8")
 
@@ -37,7 +43,7 @@ def load_state(trainer: Trainer, state: State) -> dict[str, Any]:
         for name, weights in _weights(trainer).items():
             saved = load_file(state.folder / name)
             for key, weight in weights.items():
-                weight.data.copy_(saved[key])
+                weight.data.copy_(laid_out_like(weight, saved[key]))
         moments = load_file(state.folder / "optimizer.safetensors")
     except (OSError, ValueError, KeyError, SafetensorError):
         raise TagloomError("damaged", "Remove this folder to go on from the state before it.", state.folder) from None

@@ -37,20 +37,22 @@ class Trainer:
         if not self._updates_in_pass:
             self.updater.update()
         self.average.update(number)
-        return sum(others, first)
+        return self.hardware.team.add(sum(others, first))
 
     def run_pass(self, batch: Batch) -> Tensor:
         """Forward and backward. Where that is the whole step, the update follows here, to be replayed with it."""
         with self.adapter.bound():
             loss = self.loss(batch.to(self.hardware.device))
-            self.updater.scaler.scale(loss).backward()
+            # FSDP takes the mean of the processes' gradients, where their sum is wanted.
+            self.updater.scaler.scale(loss * self.hardware.team.size if self.adapter.sharded else loss).backward()
         if self._updates_in_pass:
             self.updater.update()
         return loss.detach()
 
     @property
     def _updates_in_pass(self) -> bool:
-        return self.updater.replayable and self.settings.accumulation * self.settings.batch_size == self.images_at_once
+        one_pass = self.settings.accumulation * self.settings.global_batch == self.images_at_once
+        return one_pass and self.updater.replayable
 
     def loss(self, batch: Batch) -> Tensor:
         task = self.objective.pose(batch.latents, batch.noise, batch.levels)
@@ -76,6 +78,8 @@ class Trainer:
         """With the weights that a save would hold. Nothing within this changes the training."""
         with torch.no_grad(), self.average.applied(), self.adapter.bound():
             yield
+        if self.adapter.sharded:  # some versions keep the outermost weights whole until a backward pass
+            self.model.denoiser.reshard()
 
     def _autocast(self) -> AbstractContextManager[Any]:
         """Only where it is needed: a LoRA's frozen weights are in the compute type, and it would only add casts."""

@@ -5,31 +5,30 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
-
-from ..runs.run import Run
 
 
 class Stop:
     """Until the first step there is nothing to lose, so a stop ends the process at once, even inside a long load."""
 
-    def __init__(self, run: Run, starter: int, report_end: Callable[[], None]) -> None:
+    def __init__(self, request: Path | None, starter: int, report_end: Callable[[], None]) -> None:
         self.wanted = False
         self._may_exit = threading.Lock()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the starter gets the same Ctrl-C, and asks for a stop
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "wanted", True))
-        threading.Thread(target=self._watch, args=(run, starter, report_end), daemon=True).start()
+        threading.Thread(target=self._watch, args=(request, starter, report_end), daemon=True).start()
 
     def wait_for_saves(self) -> None:
         """From here on a stop only sets `wanted`, and the loop saves before it ends."""
         self._may_exit.acquire(blocking=False)
 
-    def _watch(self, run: Run, starter: int, report_end: Callable[[], None]) -> None:
+    def _watch(self, request: Path | None, starter: int, report_end: Callable[[], None]) -> None:
         try:
-            process = psutil.Process(starter)
+            process = psutil.Process(starter or None)
             while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                if self.wanted or run.stop_request.exists():
+                if self.wanted or (request and request.exists()):
                     break
                 time.sleep(0.1)
         except psutil.NoSuchProcess:

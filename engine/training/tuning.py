@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
+import torch
+
 from ..runs.job import Job
 from .batch import Batch, Shape, part_sizes
 from .graphs import CudaRecorder, adopt_graphs
@@ -18,13 +20,19 @@ def tune(trainer: Trainer, job: Job, like: Batch, done: int) -> Iterator[str]:
     """Yields what the user should know. `like` is any of the job's batches."""
     settings, blocks, spare = job.settings, trainer.model.blocks(), 0
     checkpointed = list(range(len(blocks))) if settings.gradient_checkpointing else []
-    if trainer.hardware.free_bytes() is not None:
+    if trainer.adapter.sharded:  # every process must do the same, and a pass without its backward pass upsets FSDP
+        yield "The weights are sharded."
+        if settings.gradient_checkpointing is None and trainer.hardware.device.type == "cuda":
+            checkpointed = list(range(len(blocks)))
+    elif trainer.hardware.free_bytes() is not None:
         area = max(framing.width * framing.height for framing in job.framings) // trainer.model.latent_step**2
         activations = count_activations(trainer, like, area)
         plan = plan_memory(trainer, activations, free := trainer.hardware.free_bytes() or 0)
         trainer.images_at_once, checkpointed, spare = plan.images, plan.checkpointed, free - plan.needed
         if spare < 0:
             yield f"By count, a step needs {-spare / 2**30:.1f} GB more than the card has free. {job.memory_advice}"
+    if any(weight.dtype == torch.int8 for weight in trainer.model.denoiser.parameters()):
+        yield "The frozen weights are held in 8 bits."
     if trainer.images_at_once < settings.batch_size:
         yield f"Each batch is split into passes of {trainer.images_at_once}, to fit the card."
     if checkpointed:
@@ -49,6 +57,7 @@ def pass_shapes(trainer: Trainer, job: Job, done: int) -> list[Shape]:
     shapes = Counter(
         (images, job.framings[samples.rows[0]].height // step, job.framings[samples.rows[0]].width // step)
         for samples in coming
-        for images in part_sizes(len(samples.rows), trainer.images_at_once)
+        for places in trainer.hardware.team.shares(len(samples.rows), job.settings.batch_size)
+        for images in part_sizes(max(len(places), 1), trainer.images_at_once)
     )
     return [shape for shape, _ in shapes.most_common(_MOST_GRAPHS)]

@@ -33,12 +33,17 @@ class WholeUpdater:
         self.owners: dict[str, tuple[Optimizer, Tensor]] = {
             name: (self.optimizer, parameter) for name, parameter in adapter.parameters.items()
         }
-        self.replayable = settings.optimizer == "adamw" and not self.scaler.is_enabled()
+        self.replayable = settings.optimizer == "adamw" and not self.scaler.is_enabled() and hardware.team.size == 1
+        self._team = hardware.team
 
     def begin(self, number: int) -> None:
         set_rates([self.optimizer], rate_share(self._settings, number))
 
     def update(self) -> None:
+        # DDP's arithmetic without its wrapper, whose hooks a replayed graph would not call.
+        for leaf in () if self._adapter.sharded else self._adapter.leaves:
+            if leaf.grad is not None:
+                self._team.add(leaf.grad)
         if self._settings.max_grad_norm:
             self.scaler.unscale_(self.optimizer)
             torch.nn.utils.clip_grad_norm_(self._adapter.leaves, self._settings.max_grad_norm)

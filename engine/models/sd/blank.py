@@ -64,17 +64,20 @@ def write_blank_model(
             network = clip(CLIPTextConfig(**configs[encoder.part])).to(dtype)
             network.save_pretrained(folder / encoder.part, safe_serialization=True)
             tokenizer = encoder.part.replace("text_encoder", "tokenizer")
-            _write_tokenizer(folder / tokenizer, "!" if encoder.open_clip else "<|endoftext|>")
+            write_tokenizer(folder / tokenizer, "!" if encoder.open_clip else "<|endoftext|>")
             index |= {encoder.part: ["transformers", clip.__name__], tokenizer: ["transformers", "CLIPTokenizer"]}
     (folder / "model_index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def _write_tokenizer(folder: Path, pad: str) -> None:
-    vocabulary, merges = clip_vocabulary()
+def write_tokenizer(folder: Path, pad: str) -> None:
+    write_merges(folder, *clip_vocabulary(), {"model_max_length": 77, "pad_token": pad})
+
+
+def write_merges(folder: Path, vocabulary: dict[str, int], merges: list[tuple[str, str]], config: Config) -> None:
     folder.mkdir()
     for name, text in {
         "vocab.json": json.dumps(vocabulary),
         "merges.txt": "#version: 0.2\n" + "".join(f"{left} {right}\n" for left, right in merges),
-        "tokenizer_config.json": json.dumps({"model_max_length": 77, "pad_token": pad}),
+        "tokenizer_config.json": json.dumps(config),
     }.items():
         (folder / name).write_text(text, encoding="utf-8", newline="\n")

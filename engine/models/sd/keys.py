@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ..checkpoint import Checkpoint, Config
+from ..checkpoint import Checkpoint, Config, renamed
 from .variants import UNET_PREFIX, VAE_PREFIX, VARIANTS, Encoder
 
 _UNET = {
@@ -67,7 +67,7 @@ def slot(checkpoint: Checkpoint, part: str, name: str) -> Slot:
     if part == "unet":
         return Slot(UNET_PREFIX + unet_key(checkpoint.configs[part], name))
     if part == "vae":
-        return _vae_slot(checkpoint.configs[part], name)
+        return vae_slot(checkpoint.configs[part], name)
     return _clip_slot(next(e for e in VARIANTS[checkpoint.family].encoders if e.part == part), name)
 
 
@@ -79,27 +79,20 @@ def current_key(key: str) -> str:
 def current_name(part: str, name: str) -> str:
     """A diffusers folder's tensor name in one spelling, whichever library versions saved it."""
     if part == "vae":
-        return _rename(name, _OLD_VAE)
+        return renamed(name, _OLD_VAE)
     return f"text_model.{name}" if part != "unet" and not name.startswith("text_") else name
-
-
-def _rename(name: str, words: dict[str, str]) -> str:
-    name = f".{name}."
-    for old, new in words.items():
-        name = name.replace(f".{old}.", f".{new}.")
-    return name[1:-1]
 
 
 def unet_key(config: Config, name: str) -> str:
     if ".resnets." in name:
-        name = _rename(name, _RESNET)
+        name = renamed(name, _RESNET)
     block = re.fullmatch(r"(down|up)_blocks\.(\d+)\.(\w+)\.(\d+)\.(.+)", name)
     if not block:
-        return _rename(name, _UNET)
+        return renamed(name, _UNET)
     side, level, kind, layer, rest = block[1], int(block[2]), block[3], int(block[4]), block[5]
     stride = config["layers_per_block"] + 1
     if kind == "downsamplers":
-        return f"input_blocks.{(level + 1) * stride}.0.{_rename(rest, {'conv': 'op'})}"
+        return f"input_blocks.{(level + 1) * stride}.0.{renamed(rest, {'conv': 'op'})}"
     if kind == "upsamplers":
         place = 2 if "Attn" in config["up_block_types"][level] else 1
         return f"output_blocks.{(level + 1) * stride - 1}.{place}.{rest}"
@@ -108,9 +101,9 @@ def unet_key(config: Config, name: str) -> str:
     return f"{start}.{int(kind == 'attentions')}.{rest}"
 
 
-def _vae_slot(config: Config, name: str) -> Slot:
+def vae_slot(config: Config, name: str) -> Slot:
     last = len(config["block_out_channels"]) - 1
-    key = re.sub(r"up_blocks\.(\d+)", lambda level: f"up.{last - int(level[1])}", _rename(name, _VAE))
+    key = re.sub(r"up_blocks\.(\d+)", lambda level: f"up.{last - int(level[1])}", renamed(name, _VAE))
     return Slot(VAE_PREFIX + key, as_convolution=".to_" in name and name.endswith(".weight"))
 
 
@@ -119,7 +112,7 @@ def _clip_slot(encoder: Encoder, name: str) -> Slot:
         return Slot(encoder.prefix + name)
     if name == "text_projection.weight":
         return Slot(encoder.prefix + "text_projection", transposed=True)
-    key = encoder.prefix + _rename(name, _OPEN_CLIP)
+    key = encoder.prefix + renamed(name, _OPEN_CLIP)
     if shared := re.fullmatch(r"(.+)\.([qkv])_proj\.(weight|bias)", key):
         return Slot(f"{shared[1]}.in_proj_{shared[3]}", third="qkv".index(shared[2]))
     return Slot(key)

@@ -1,14 +1,11 @@
 """Recognising a Stable Diffusion checkpoint, and reading its sizes from its tensors' shapes."""
 
-import json
 import re
-from collections.abc import Callable
-from itertools import count
 from pathlib import Path
 
 from ...errors import TagloomError
 from ...files import read_text
-from ..checkpoint import Checkpoint, Config, Shapes, weight_files
+from ..checkpoint import Checkpoint, Config, Shapes, count_keys, part_configs, read_json, within
 from .keys import current_key
 from .variants import (
     SCHEDULE,
@@ -30,12 +27,12 @@ def describe_file(path: Path, shapes: Shapes, metadata: dict[str, str]) -> Check
     if "edm_mean" in shapes or "edm_vpred.sigma_max" in shapes:
         raise TagloomError(f"{path}: an EDM model (Playground, CosXL), which Tagloom does not train. Pick another.")
     _check_inputs(path, shapes[f"{UNET_PREFIX}input_blocks.0.0.weight"][1])
-    found = [name for name, variant in VARIANTS.items() if all(_within(shapes, e.prefix) for e in variant.encoders)]
+    found = [name for name, variant in VARIANTS.items() if all(within(shapes, e.prefix) for e in variant.encoders)]
     try:
         (family,) = found
-        configs = {e.part: _clip(e, _within(shapes, e.prefix)) for e in VARIANTS[family].encoders}
-        configs["unet"] = _unet(family, _within(shapes, UNET_PREFIX))
-        configs["vae"] = _vae(family, _within(shapes, VAE_PREFIX))
+        configs = {e.part: sized_clip(e, within(shapes, e.prefix)) for e in VARIANTS[family].encoders}
+        configs["unet"] = _unet(family, within(shapes, UNET_PREFIX))
+        configs["vae"] = _vae(family, within(shapes, VAE_PREFIX))
     except (ValueError, KeyError, StopIteration):
         raise TagloomError(
             f"{path}: lacks the VAE, text encoder or UNet layers of SD 1.x, SD 2.x or SDXL base. "
@@ -50,15 +47,12 @@ def describe_file(path: Path, shapes: Shapes, metadata: dict[str, str]) -> Check
 def describe_folder(path: Path, name: str) -> Checkpoint | None:
     if not (path / "unet" / "config.json").is_file():
         return None
-    unet = _json(path / "unet" / "config.json")
+    unet = read_json(path / "unet" / "config.json")
     _check_inputs(path, unet.get("in_channels", 4))
     family = "sdxl" if unet.get("addition_embed_type") else "sd2" if unet.get("use_linear_projection") else "sd15"
     parts = ["unet", "vae", *(encoder.part for encoder in VARIANTS[family].encoders)]
-    for part in parts:
-        if not weight_files(path / part):
-            raise TagloomError(f"{path / part}: holds no .safetensors weights. Download the whole model in that form.")
-    configs = {part: _json(path / part / "config.json") for part in parts}
-    scheduler = _json(path / "scheduler" / "scheduler_config.json")
+    configs = part_configs(path, parts)
+    scheduler = read_json(path / "scheduler" / "scheduler_config.json")
     configs["scheduler"] = SCHEDULE | {"prediction_type": "epsilon"}
     configs["scheduler"] |= {
         k: scheduler[k] for k in (*configs["scheduler"], "rescale_betas_zero_snr") if k in scheduler
@@ -70,13 +64,6 @@ def describe_folder(path: Path, name: str) -> Checkpoint | None:
 
 def _text_layers(family: str, configs: dict[str, Config]) -> int:
     return min(whole_depth(family, configs[encoder.part]) for encoder in VARIANTS[family].encoders)
-
-
-def _json(path: Path) -> Config:
-    try:
-        return dict(json.loads(read_text(path)))
-    except (ValueError, TypeError) as error:
-        raise TagloomError(f"{path}: not a valid config ({error}). Download the model again.") from None
 
 
 def _check_inputs(path: Path, channels: int) -> None:
@@ -93,42 +80,38 @@ def _prediction(path: Path, shapes: Shapes, metadata: dict[str, str]) -> Config:
     return {"prediction_type": "v_prediction"} if in_yaml or metadata.get("modelspec.prediction_type") == "v" else {}
 
 
-def _within(shapes: Shapes, prefix: str) -> Shapes:
-    return {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
-
-
-def _count(shapes: Shapes, key: Callable[[int], str]) -> int:
-    return next(number for number in count() if key(number) not in shapes)
-
-
 def _unet(family: str, shapes: Shapes) -> Config:
-    resnets = _count(shapes, lambda n: f"input_blocks.{n + 1}.0.in_layers.2.weight")
-    levels = _count(shapes, lambda n: f"input_blocks.{n * (resnets + 1) + 1}.0.in_layers.2.weight")
+    resnets = count_keys(shapes, lambda n: f"input_blocks.{n + 1}.0.in_layers.2.weight")
+    levels = count_keys(shapes, lambda n: f"input_blocks.{n * (resnets + 1) + 1}.0.in_layers.2.weight")
     blocks = [f"input_blocks.{level * (resnets + 1) + 1}." for level in range(levels)]
     widths = [shapes[f"{block}0.in_layers.2.weight"][0] for block in blocks]
-    depths = [_depth(_within(shapes, f"{block}1.")) for block in blocks]
+    depths = [_depth(within(shapes, f"{block}1.")) for block in blocks]
     context = shapes["middle_block.1.transformer_blocks.0.attn2.to_k.weight"][1]
     added = shapes["label_emb.0.0.weight"][1] if family == "sdxl" else 0
     return unet_config(family, widths, resnets, depths, context, added)
 
 
 def _depth(shapes: Shapes) -> int:
-    return _count(shapes, lambda n: f"transformer_blocks.{n}.norm1.weight")
+    return count_keys(shapes, lambda n: f"transformer_blocks.{n}.norm1.weight")
 
 
 def _vae(family: str, shapes: Shapes) -> Config:
     if "quant_conv.weight" not in shapes:
         raise KeyError("vae")
-    levels = _count(shapes, lambda n: f"encoder.down.{n}.block.0.conv1.weight")
+    return sized_vae(family, shapes)
+
+
+def sized_vae(family: str, shapes: Shapes) -> Config:
+    levels = count_keys(shapes, lambda n: f"encoder.down.{n}.block.0.conv1.weight")
     widths = [shapes[f"encoder.down.{level}.block.0.conv1.weight"][0] for level in range(levels)]
-    return vae_config(family, widths, _count(shapes, lambda n: f"encoder.down.0.block.{n}.conv1.weight"))
+    return vae_config(family, widths, count_keys(shapes, lambda n: f"encoder.down.0.block.{n}.conv1.weight"))
 
 
-def _clip(encoder: Encoder, shapes: Shapes) -> Config:
+def sized_clip(encoder: Encoder, shapes: Shapes) -> Config:
     key = (
         "transformer.resblocks.{}.mlp.c_fc.weight"
         if encoder.open_clip
         else "text_model.encoder.layers.{}.mlp.fc1.weight"
     )
     inner, width = shapes[key.format(0)]
-    return clip_config(encoder, width, _count(shapes, key.format), inner)
+    return clip_config(encoder, width, count_keys(shapes, key.format), inner)

@@ -1,7 +1,6 @@
 """SD 1.x, SD 2.x and SDXL behind the family protocol."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -10,10 +9,12 @@ from diffusers.models.attention import BasicTransformerBlock
 from diffusers.models.resnet import ResnetBlock2D
 from torch import Tensor, nn
 
+from ...captions.draw import Draw
 from ...captions.limit import NO_TOKEN
-from ...errors import TagloomError
+from ...errors import TagloomError, blaming
 from ...settings import TrainSettings
 from ..checkpoint import Checkpoint
+from ..filling import fill, tensors_digest
 from .attention import FUSED, PARTS, fuse
 from .clip import ClipEncoder
 from .keys import unet_key
@@ -25,22 +26,22 @@ _SD2_TELLTALE = "up_blocks.3.attentions.2.transformer_blocks.0.norm1.bias"
 
 class Vae:
     def __init__(self, network: AutoencoderKL) -> None:
-        self.network = network
+        self.network, self._shift = network, network.config.shift_factor or 0
 
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         latents, scale = self.network.encode(pixels).latent_dist, self.network.config.scaling_factor
-        return latents.mean * scale, latents.std * scale
+        return (latents.mean - self._shift) * scale, latents.std * scale
 
     def decode(self, latents: Tensor, tile: int) -> Tensor:
         self.network.enable_tiling()
         self.network.tile_sample_min_size, self.network.tile_latent_min_size = tile, tile // 8
-        return self.network.decode(latents / self.network.config.scaling_factor).sample
+        return self.network.decode(latents / self.network.config.scaling_factor + self._shift).sample
 
 
 class StableDiffusion:
     denoiser: UNet2DConditionModel
     text_encoders: Mapping[str, nn.Module]
-    latent_channels, latent_step = 4, 8
+    latent_channels, latent_step, text_window, lora_format = 4, 8, 256, "kohya"
 
     def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
         self.checkpoint, self.variant = checkpoint, VARIANTS[checkpoint.family]
@@ -72,11 +73,8 @@ class StableDiffusion:
         return "epsilon"
 
     def autoencoder_digest(self) -> str:
-        digest = hashlib.sha256(str(self._vae.config.scaling_factor).encode())
         names = sorted(name for name in self._vae.state_dict() if name.startswith(("encoder.", "quant_conv.")))
-        for _, tensor in read_part(self.checkpoint, "vae", names):
-            digest.update(tensor.float().contiguous().numpy().data)
-        return digest.hexdigest()[:16]
+        return tensors_digest(str(self._vae.config.scaling_factor), read_part(self.checkpoint, "vae", names))
 
     def load_autoencoder(self, device: torch.device) -> Vae:
         with torch.device("meta"):
@@ -84,7 +82,7 @@ class StableDiffusion:
         self._fill(network, "vae", device, torch.float32)  # SDXL's VAE overflows in half precision
         return Vae(network.eval())
 
-    def load_denoiser(self, device: torch.device, dtype: torch.dtype) -> None:
+    def load_denoiser(self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False) -> None:
         self._fill(self.denoiser, "unet", device, dtype)
 
     def load_text_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -102,16 +100,11 @@ class StableDiffusion:
                 fuse(block.attn1)
 
     def _fill(self, network: nn.Module, part: str, device: torch.device, dtype: torch.dtype) -> None:
-        expected = network.state_dict()
-        tensors = {}
-        for name, tensor in read_part(self.checkpoint, part, expected):
-            if tensor.numel() != expected[name].numel():
-                raise TagloomError(
-                    f"{self.checkpoint.path}: the {part}'s {name} has an unusual size. Pick another model."
-                )
-            tensors[name] = tensor.to(device, dtype, copy=True).reshape(expected[name].shape).contiguous()
-        network.load_state_dict(tensors, assign=True)
-        network.requires_grad_(False)
+        with blaming(self.checkpoint.path):
+            fill(network, read_part(self.checkpoint, part, network.state_dict()), device, dtype)
+
+    def tokenize(self, draws: Iterable[Draw], ids: Tensor) -> Tensor:
+        return ids
 
     def encode_text(self, tokens: Tensor) -> dict[str, Tensor]:
         states, pooled = zip(*(encoder(tokens) for encoder in self.text_encoders.values()), strict=True)
@@ -161,8 +154,7 @@ class StableDiffusion:
             "modelspec.prediction_type": "v" if v else "epsilon",
         }
 
-    def export(self, path: Path, text: bool, metadata: dict[str, str]) -> None:
-        networks = {"unet": self.denoiser, **(self.text_encoders if text else {})}
+    def export(self, path: Path, trained: dict[str, dict[str, Tensor]], metadata: dict[str, str]) -> None:
         prediction = self.schedule["prediction_type"]
         markers = None
         own, zero = (
@@ -171,7 +163,7 @@ class StableDiffusion:
         if (prediction, zero) != (self._own_prediction, own) or Path(self.checkpoint.path).is_dir():
             wanted = {"v_pred": prediction == "v_prediction", "ztsnr": zero}
             markers = {marker for marker, present in wanted.items() if present}
-        trained = {part: network.state_dict() for part, network in networks.items()}
+        trained = {part.replace("denoiser", "unet"): weights for part, weights in trained.items()}
         write_single_file(self.checkpoint, trained, markers, path, metadata)
 
 

@@ -1,0 +1,1 @@
+"""The flow-matching transformers: FLUX.1 and Anima."""

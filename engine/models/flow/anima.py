@@ -1,0 +1,141 @@
+"""Anima behind the family protocol: a Cosmos transformer, whose text is Qwen3's states read out at T5's tokens."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...captions.limit import NO_TOKEN
+from ...captions.tokenizer import qwen_tokenizer
+from ...errors import TagloomError
+from ...settings import TrainSettings
+from ...settings.captions import T5_TOKENS
+from ..checkpoint import Checkpoint, renamed
+from .model import FlowModel, Place
+
+try:
+    from diffusers import AnimaTextConditioner, AutoencoderKLQwenImage, CosmosTransformer3DModel
+    from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
+    from transformers import Qwen3Config, Qwen3Model
+except ImportError:
+    raise TagloomError(
+        "Anima needs a newer diffusers and transformers than this Python has",
+        "Install Tagloom in a Python of its own, and set the environment variable TAGLOOM_PYTHON to that program.",
+    ) from None
+
+_NAMES = {
+    "transformer_blocks": "blocks",
+    "time_embed.t_embedder": "t_embedder.1",
+    "time_embed.norm": "t_embedding_norm",
+    "patch_embed.proj": "x_embedder.proj.1",
+    "proj_out": "final_layer.linear",
+    "attn1": "self_attn",
+    "attn2": "cross_attn",
+    "to_out.0": "output_proj",
+    "ff.net.0.proj": "mlp.layer1",
+    "ff.net.2": "mlp.layer2",
+    **{f"to_{letter}": f"{letter}_proj" for letter in "qkv"},
+    **{f"norm_{letter}": f"{letter}_norm" for letter in "qk"},
+    **{
+        f"{norm}.linear_{number}": f"{modulation}.{number}"
+        for number in (1, 2)
+        for norm, modulation in (
+            ("norm1", "adaln_modulation_self_attn"),
+            ("norm2", "adaln_modulation_cross_attn"),
+            ("norm3", "adaln_modulation_mlp"),
+            ("norm_out", "final_layer.adaln_modulation"),
+        )
+    },
+}
+_QWEN_TOKENS = 2048  # it takes far more than T5 only for scripts that T5 cannot read
+
+
+class VideoVae:
+    """Qwen-Image's VAE, which takes a picture as a film of one frame."""
+
+    def __init__(self, network: Any) -> None:
+        self._network, config = network, network.config
+        self._mean, self._spread = (
+            torch.tensor(v, device=network.device).view(-1, 1, 1) for v in (config.latents_mean, config.latents_std)
+        )
+
+    def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        latents = self._network.encode(pixels[:, :, None]).latent_dist
+        return (latents.mean[:, :, 0] - self._mean) / self._spread, latents.std[:, :, 0] / self._spread
+
+    def decode(self, latents: Tensor, tile: int) -> Tensor:
+        self._network.enable_tiling(tile, tile, tile // 32 * 24, tile // 32 * 24)
+        return self._network.decode((latents * self._spread + self._mean)[:, :, None]).sample[:, :, 0]
+
+
+class Anima(FlowModel):
+    text_window = 128  # 64 captions
+
+    def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
+        self.checkpoint, configs = checkpoint, checkpoint.configs
+        self.exported = {"transformer": "net.", "text_conditioner": "net.llm_adapter."}
+        self.schedule = {"prediction_type": "flow", "training_shift": 1.0, "sampling_shift": 3.0}
+        with torch.device("meta"):
+            # `predict` adds the padding mask's channel. diffusers would need torchvision to resize those zeros.
+            own = {"in_channels": self.latent_channels + 1, "concat_padding_mask": False}
+            self.denoiser = CosmosTransformer3DModel.from_config(configs["transformer"], **own)
+            qwen = Qwen3Model(Qwen3Config.from_dict(configs["text_encoder"] | {"use_cache": False}))
+            conditioner = AnimaTextConditioner.from_config(configs["text_conditioner"])
+        # Their tables are in no file, so they are made again with data.
+        qwen.rotary_emb = type(qwen.rotary_emb)(qwen.config)
+        conditioner.rotary_emb = type(conditioner.rotary_emb)(2 * len(conditioner.rotary_emb.inv_freq))
+        self.text_encoders = {"text_encoder": qwen, "text_conditioner": conditioner}
+
+    def place(self, part: str, name: str) -> Place:
+        return Place(renamed(name, _NAMES) if part == "transformer" else name)
+
+    def read(self, part: str, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        if part != "vae" or part not in self.checkpoint.places:
+            return super().read(part, expected)
+        path, prefix = self.checkpoint.places[part]
+        with safe_open(path, "pt") as file:
+            stored = {key.removeprefix(prefix): file.get_tensor(key) for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118
+        if lacking := expected.keys() - (converted := convert_wan_vae_to_diffusers(stored)).keys():
+            raise TagloomError(f"lacks {min(lacking)}", "Set vae_file to Qwen-Image's VAE.", path)
+        return ((name, converted[name]) for name in expected)
+
+    def blocks(self) -> list[nn.Module]:
+        return list(self.denoiser.transformer_blocks)
+
+    def new_vae(self) -> nn.Module:
+        with torch.device("meta"):
+            return AutoencoderKLQwenImage.from_config(self.checkpoint.configs["vae"])
+
+    def load_autoencoder(self, device: torch.device) -> VideoVae:
+        return VideoVae(self.loaded_vae(device))
+
+    def second_tokenizer(self) -> tuple[Tokenizer, int]:
+        return qwen_tokenizer(), _QWEN_TOKENS
+
+    def encode_text(self, tokens: Tensor) -> dict[str, Tensor]:
+        lengths = (tokens != NO_TOKEN).sum(2).amax(0).clamp(min=1).tolist()  # one wait for a whole window
+        targets, sources = (tokens[:, row, :length] for row, length in enumerate(lengths))
+        filled = sources != NO_TOKEN
+        # Qwen looks only backwards, so the padding behind a caption needs no mask.
+        states = self.text_encoders["text_encoder"](sources.clamp(min=0))[0] * filled[..., None]
+        filled[:, 0] = True  # an empty caption is one state of zeros
+        states = self.text_encoders["text_conditioner"](states, targets.clamp(min=0), targets != NO_TOKEN, filled)
+        return {"states": functional.pad(states, (0, 0, 0, T5_TOKENS + 1 - states.shape[1]))}
+
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
+        frames = functional.pad(noisy, (0, 0, 0, 0, 0, 1))[:, :, None]
+        return self.denoiser(frames, time, conditioning["states"].to(noisy.dtype), return_dict=False)[0][:, :, 0]
+
+    def lora_targets(self, text: bool, convolutions: bool = False) -> dict[str, tuple[nn.Module, str]]:
+        return {f"diffusion_model.{renamed(path, _NAMES)}": (self.denoiser, path) for path in self.adapted_layers()}
+
+    def metadata(self, lora: bool) -> dict[str, str]:
+        return {
+            "ss_base_model_version": "anima",
+            "modelspec.architecture": "anima" + "/lora" * lora,
+            "modelspec.implementation": "diffusers",
+        }

@@ -1,0 +1,53 @@
+"""The processes that train one run together. Without torchrun it is a team of one, and none of this does anything."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from ..captions.lexicon import Ints
+
+
+@dataclass(frozen=True)
+class Team:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0  # on its machine
+
+    @classmethod
+    def from_environment(cls) -> "Team":
+        return cls(
+            *(
+                int(os.environ.get(name, default))
+                for name, default in (("RANK", 0), ("WORLD_SIZE", 1), ("LOCAL_RANK", 0))
+            )
+        )
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone writes to the run folder."""
+        return self.rank == 0
+
+    def join(self, device: torch.device) -> None:
+        if self.size > 1:
+            fast = device.type == "cuda" and distributed.is_nccl_available()  # Windows has gloo alone
+            # Patient, since the others wait while one encodes images. torchrun ends them all when one dies.
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if fast else "gloo", timeout=timedelta(days=1))
+
+    def any(self, fact: bool = False) -> bool:
+        """Whether it is true in any process. All must ask, and none goes on before the last has."""
+        return bool(self.add(torch.tensor(int(fact)))) if self.size > 1 else fact
+
+    def add(self, tensor: Tensor) -> Tensor:
+        """The sum over all processes, in place."""
+        if self.size > 1:
+            distributed.all_reduce(tensor)
+        return tensor
+
+    def shares(self, images: int, most: int) -> list[Ints]:
+        """This process's places in a batch, for each of its passes. All get as many passes, so some may be empty."""
+        passes = -(-images // (self.size * most))
+        return np.array_split(np.arange(images), passes * self.size)[self.rank :: self.size]
