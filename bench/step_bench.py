@@ -9,7 +9,7 @@ from race import CUDA, Race
 
 def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
     resolution = 64 if options.tiny else 512 if CUDA else 256
-    for mode in ("lora", "full"):
+    for mode in options.modes.split(","):
         race = Race(scratch, options, "sd15", resolution, 60 if CUDA else 9, mode)
         ours = race.ours()
         for name, rival in [("diffusers + peft", race.plain), *[("kohya", race.kohya)] * race.with_kohya]:

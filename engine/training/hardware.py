@@ -1,5 +1,7 @@
 """Which device trains, and in which number type."""
 
+import ctypes
+import platform
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -68,6 +70,12 @@ class Hardware:
     def release_memory(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def keep_freed_memory(self) -> None:
+        """On a CPU, glibc would hand each step's tensors back to the system, and a quarter of the time go on that."""
+        if self.device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+            for option, value in ((-4, 0), (-1, 2**31 - 1)):  # M_MMAP_MAX and M_TRIM_THRESHOLD
+                ctypes.CDLL(None).mallopt(option, value)
 
     def describe(self) -> str:
         name = torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type.upper()

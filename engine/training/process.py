@@ -1,10 +1,12 @@
 """The worker process: it takes a run, trains it, and always says how that ended."""
 
 import errno
+import gc
 import os
 import re
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -43,9 +45,7 @@ def work(folder: str, starter: str = "0") -> int:
             if not run.result.exists():
                 for change in describe_changes(run) if resumed else ():
                     events.note(change)
-                from .loop import train  # late, so that a broken torch is reported like any other failure
-
-                train(run, events, stop)
+                _import_training(run)(run, events, stop)
         except Exception as error:
             stop.wait_for_saves()
             traceback.print_exc()
@@ -53,6 +53,18 @@ def work(folder: str, starter: str = "0") -> int:
             return 1
         report_end()
     return 0
+
+
+def _import_training(run: Run) -> Callable[[Run, EventWriter, Stop], None]:
+    """Late, so that a broken torch is reported like any other failure."""
+    gc.disable()  # it would sweep the libraries' millions of objects again and again, and find nothing
+    from ..models.family import family_class
+    from .loop import train
+
+    family_class(run.checkpoint().family)
+    gc.freeze()
+    gc.enable()
+    return train
 
 
 def explain(error: Exception, run: Run) -> str:
