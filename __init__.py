@@ -8,9 +8,13 @@ from typing import Any
 
 __version__ = "0.2.0"
 WEB_DIRECTORY = "web"
+_HOMES = {
+    **dict.fromkeys(("captions", "check", "exposure", "train", "resume", "TagloomError"), ".api"),
+    **dict.fromkeys(("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"), ".nodes"),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"):
-        return getattr(import_module(".nodes", __name__), name)
-    raise AttributeError(name)
+    if name not in _HOMES:
+        raise AttributeError(name)
+    return getattr(import_module(_HOMES[name], __name__), name)

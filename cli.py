@@ -18,16 +18,16 @@ from tqdm import tqdm
 from . import __version__
 from .engine.captions.draw import describe
 from .engine.dataset.caption_set import CaptionSet
-from .engine.dataset.check import Check
 from .engine.dataset.exposure import describe_exposure, measure_exposure, write_csv
 from .engine.demo import dataset as demo
 from .engine.errors import TagloomError, not_installed, suggestion
 from .engine.files import numbered, typed_path
-from .engine.models.finder import find_checkpoint, tokenizer_of
+from .engine.models.finder import tokenizer_of
 from .engine.runs.charts import sample_sheet
 from .engine.runs.history import History
+from .engine.runs.requests import check_dataset, counted_captions, new_run
 from .engine.runs.run import Run
-from .engine.runs.setup import check_unused, create_run, extend_run, plan_job
+from .engine.runs.setup import extend_run
 from .engine.runs.worker import Worker
 from .engine.settings import CAPTION_GROUPS, SETTINGS, Setting, TrainSettings, schema
 from .engine.settings.config import CSV, EPOCH, JSON, OUT, read_config
@@ -54,11 +54,8 @@ def captions(values: Values) -> None:
 
 def check(values: Values) -> None:
     """Report all that is wrong or doubtful in a dataset, and how it will be trained."""
-    settings, caption_set = TrainSettings.pick(values), _counted(values)
-    if settings.model and not settings.resolution:
-        settings = replace(settings, resolution=find_checkpoint(settings.model).resolution)
     with _counter("Checking images") as counter:
-        report = Check.of(caption_set, settings, counter)
+        report = check_dataset(_counted(values), values, counter)
     _print([json.dumps(report.to_json(), ensure_ascii=False)] if values.get("json") else report.describe(), sys.stdout)
     if report.captions.dataset.errors:
         raise _Exit(1)
@@ -77,14 +74,10 @@ def exposure(values: Values) -> None:
 
 def train(values: Values) -> None:
     """Train a LoRA or a full fine-tune."""
-    settings = TrainSettings.pick(values)
     if not values.get("out"):
         raise TagloomError("No run folder is set. Add --out with the name of a new folder.")
-    check_unused(folder := typed_path(values["out"]))
-    caption_set = CaptionSet.from_settings(values)
     with _counter("Checking images") as counter:
-        job = plan_job(caption_set, settings, counter=counter)
-    run = create_run(folder, job)
+        run, job = new_run(typed_path(values["out"]), values, counter)
     _print([*job.check.describe(most=3), job.describe_length()], sys.stderr)
     if values.get("start", True):
         _follow(run)
@@ -116,13 +109,8 @@ def run_demo(values: Values) -> None:
     print(f"Writing a dataset and a tiny model to {folder}", file=sys.stderr)
     demo.write_dataset(data)
     write_model(model, family := values.get("family", "sd15"))
-    learns = family == "sd15"
-    train(
-        demo.SETTINGS
-        | {"data": data, "model": model, "out": run}
-        | ({} if learns else demo.BLANK_SETTINGS | {"resolution": 128 if family in demo.FLOW_FAMILIES else None})
-    )
-    if learns:
+    train(demo.settings_for(family) | {"data": data, "model": model, "out": run})
+    if family == "sd15":
         before, *_, after = History.read(Run(run)).samples().values()
         sheet = next(path for path in numbered(folder, "before-and-after", ".png") if not path.exists())
         rows = {f"Before: '{demo.CONCEPT}' in three colours, and 'a circle'": before, "After: the same prompts": after}
@@ -139,15 +127,13 @@ def run_demo(values: Values) -> None:
 
 
 def _counted(values: Values) -> CaptionSet:
-    """With the tokenizer of `model`. A config file's model need not be on the machine that previews."""
-    try:
-        tokenizer = tokenizer_of(values["model"]) if values.get("model") else None
-    except TagloomError as error:
-        if not values.get("config"):
-            raise
-        tokenizer = None
-        print(f"Warning: tokens are counted without the model. {error}", file=sys.stderr)
-    return CaptionSet.from_settings(values).counted_by(tokenizer)
+    if values.get("config") and values.get("model"):  # a config's model need not be on the machine that previews
+        try:
+            tokenizer_of(values["model"])
+        except TagloomError as error:
+            print(f"Warning: tokens are counted without the model. {error}", file=sys.stderr)
+            values = values | {"model": None}
+    return counted_captions(values)
 
 
 def _warn(caption_set: CaptionSet) -> None:

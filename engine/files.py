@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -66,11 +67,20 @@ def publishing(target: Path) -> Iterator[Path]:
         for path in filter(Path.is_file, scratch.rglob("*")) if scratch.is_dir() else [scratch]:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
-        scratch.replace(target)
+        _rename(scratch, target)
         if os.name != "nt":  # NTFS journals a rename by itself
             _sync_folders(target.parent, *[target] * target.is_dir())
     finally:
         _remove(scratch)
+
+
+def _rename(source: Path, target: Path) -> None:
+    for _ in range(50 * (os.name == "nt")):  # Windows refuses while a virus scanner reads a new file
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.1)
+    source.replace(target)
 
 
 def _sync_folders(*folders: Path) -> None:

@@ -11,7 +11,7 @@ from ..engine.captions.shuffle import Shuffle
 from ..engine.captions.variants import Variants
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.settings import schema
-from .inputs import CAPTIONS, CAPTIONS_INPUT, Inputs, Node, widgets
+from .inputs import CAPTIONS, CAPTIONS_INPUT, Inputs, Node, chosen, widgets
 
 _PREVIEW_IMAGES, _PREVIEW_EPOCHS = 4, 3
 
@@ -64,7 +64,7 @@ class StepNode(CaptionNode):
         return {"required": CAPTIONS_INPUT, "optional": widgets(*schema(cls.STEP))}
 
     def run(self, captions: CaptionSet, **values: Any) -> tuple[CaptionSet, str]:
-        return self.outputs(captions, self.STEP(**values))
+        return self.outputs(captions, self.STEP(**chosen(values)))
 
 
 class TokenTruncate(StepNode):

@@ -31,13 +31,11 @@ class ApplyState(Node):
         path, settings = str(History.read(state.run).save_of(state.step)), state.run.settings()
         if settings.mode == "lora":
             return sd.load_lora_for_models(model, clip, utils.load_torch_file(path, safe_load=True), strength, strength)
-        trained_model, trained_clip, _ = (
-            _load(path) if state.run.checkpoint().is_whole else (sd.load_diffusion_model(path), None, None)
-        )
+        trained: Any = _load(path) if state.run.checkpoint().is_whole else (sd.load_diffusion_model(path),)
         model, clip = model.clone(), clip.clone()
-        model.add_patches(trained_model.get_key_patches("diffusion_model."), strength, 1 - strength)
+        model.add_patches(trained[0].get_key_patches("diffusion_model."), strength, 1 - strength)
         if settings.train_text_encoder:
-            patches = trained_clip.get_key_patches().items()
+            patches = trained[1].get_key_patches().items()
             weights = {key: patch for key, patch in patches if not key.endswith((".position_ids", ".logit_scale"))}
             clip.add_patches(weights, strength, 1 - strength)
         return model, clip

@@ -128,6 +128,12 @@ def test_the_chain_draws_what_the_command_line_draws(nodes, tagloom, data):
     assert report == tagloom("exposure", data, *flags).out.rstrip("\n")
 
 
+def test_every_caption_node_runs_as_it_is_added(nodes, data):
+    captions, _ = run(nodes["Load Captions"], folder=str(data))
+    for name in list(INPUTS)[3:12]:
+        assert run(nodes[name], captions=captions)
+
+
 def test_untouched_settings_are_the_defaults_and_none_is_missing(nodes):
     settings = None
     for name in (name for name in nodes if name.endswith("Settings")):

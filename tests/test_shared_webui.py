@@ -29,6 +29,16 @@ def test_a_shared_webui_reads_only_its_owners_folders(tmp_path, monkeypatch):
     assert len(host.read_dataset(DatasetSettings(tmp_path / "private")).examples) == 1
 
 
+@pytest.mark.parametrize("functions", [["unload_model_weights", "send_model_to_device"], ["unload_model_weights"]])
+def test_the_hosts_model_leaves_and_comes_back_where_the_host_needs_that(monkeypatch, functions):
+    monkeypatch.setitem(sys.modules, "modules", MagicMock())
+    webui = importlib.import_module("tagloom.ui.webui")
+    monkeypatch.setattr(webui, "sd_models", models := MagicMock(spec=["model_data", *functions]))
+    with webui.Webui().lending_gpu():
+        assert [call[0] for call in models.method_calls] == functions[:1]
+    assert [call[0] for call in models.method_calls] == functions
+
+
 def test_delivery_replaces_no_file_and_copies_once(tmp_path):
     write(tmp_path, {"new.safetensors": "new", "loras/cat.safetensors": "old"})
     for _ in range(2):

@@ -72,8 +72,8 @@ class Webui(Host):
             try:
                 yield
             finally:
-                # Forge brings its model back by itself; A1111 does not.
-                if model is not None:
+                # The Forges bring their model back by themselves, and Neo has no such function. A1111 needs it.
+                if model is not None and hasattr(sd_models, "send_model_to_device"):
                     sd_models.send_model_to_device(model)
 
     def _check_allowed(self, paths: Iterable[Path]) -> None:
@@ -87,7 +87,7 @@ class Webui(Host):
 
 
 def _is_shared() -> bool:
-    return bool(shared.cmd_opts.webui_is_non_local)
+    return any(vars(shared.cmd_opts).get(name) for name in ("webui_is_non_local", "listen", "share", "server_name"))
 
 
 def _is_within(path: Path, roots: list[Path]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 from .shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 
@@ -26,8 +27,13 @@ SETTINGS = {
     "sample_cfg": 2,
     "log_captions": True,
 }
-BLANK_SETTINGS = {"steps": 60, "batch_size": 2, "rank": 4, "samples": False}  # for the models with random weights
 _FORMATS = {"square": (128, 128), "wide": (160, 104), "tall": (104, 160)}
+
+
+def settings_for(family: str) -> dict[str, Any]:
+    """The other families' models have random weights: there is nothing to see, so they train briefly."""
+    brief = {"steps": 60, "batch_size": 2, "rank": 4, "samples": False}
+    return SETTINGS | ({} if family == "sd15" else brief) | ({"resolution": 128} if family in FLOW_FAMILIES else {})
 
 
 def write_dataset(folder: Path) -> None:

@@ -51,7 +51,7 @@ def extend_run(run: Run, steps: int) -> None:
     job = run.job()
     if steps == job.last_step:
         return
-    with run.lock(0):
+    with run.lock(1):
         if steps <= (reached := state.step if (state := run.latest_state()) else 0):
             raise TagloomError(f"this run has trained {reached} steps already", "Give the steps in all.", run.folder)
         longer = _ending_at(job, steps)

@@ -1,7 +1,7 @@
 """Replaying passes as CUDA graphs, which saves launching thousands of kernels. Each must first equal the eager pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Protocol
 
 import torch
@@ -47,13 +47,23 @@ class CudaRecorder:
         try:
             result = work()
         finally:
-            graph.capture_end()
+            self._end(graph)
 
         def replay() -> Tensor:
             graph.replay()
             return result.clone()  # the graphs share their memory, so the next one may overwrite it
 
         return replay
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # A broken capture can leave the allocator believing that it goes on, and empty_cache then fails.
+            for name in ("_cuda_endAllocateToPool", "_cuda_endAllocateCurrentStreamToPool"):
+                with suppress(AttributeError, RuntimeError, TypeError):
+                    getattr(torch._C, name)(torch.cuda.current_device(), self._pool)
+            raise
 
 
 class _Replay:
