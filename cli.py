@@ -29,7 +29,7 @@ from .engine.runs.requests import check_dataset, counted_captions, new_run
 from .engine.runs.run import Run
 from .engine.runs.setup import extend_run
 from .engine.runs.worker import Worker
-from .engine.settings import CAPTION_GROUPS, SETTINGS, Setting, TrainSettings, schema
+from .engine.settings import CAPTION_GROUPS, SECTIONS, SETTINGS, Setting, TrainSettings, schema
 from .engine.settings.config import CSV, EPOCH, JSON, OUT, read_config
 
 Values = dict[str, Any]
@@ -187,6 +187,7 @@ def _show_progress(worker: Worker) -> None:
 
 
 _CAPTION_FLAGS = [*schema(*CAPTION_GROUPS).values(), CONFIG]
+_GROUPS = {title: schema(*groups) for title, groups in SECTIONS.items()}
 _DATA = ("data", "?", SETTINGS["data"].help)
 # For each command: what runs it, its positional argument, and its flags.
 COMMANDS: dict[str, tuple[Callable[[Values], None], tuple[str, str | None, str] | None, list[Setting]]] = {
@@ -257,16 +258,19 @@ def _parser() -> argparse.ArgumentParser:
             name,
             help=action.__doc__,
             description=action.__doc__,
+            usage=f"tagloom {name} {positional[0].upper() + ' ' if positional else ''}[flags]",
             epilog="Flags take hyphens or underscores. Turn a switch off with --no_NAME or --NAME false.",
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
         )
         if positional:
             command.add_argument(positional[0], nargs=positional[1], metavar=positional[0].upper(), help=positional[2])
+        groups = {title: command.add_argument_group(title) for title in _GROUPS}
         for flag in flags:
             default = "" if flag.default is None else f" Default: {str(flag.default).lower()}."
             shape = "[true|false]" if flag.kind is bool else "|".join(flag.choices) or "N" * (flag.kind is not str)
-            command.add_argument(f"--{flag.name}", metavar=shape or None, help=flag.help + default)
+            group = next((groups[title] for title in _GROUPS if flag in _GROUPS[title].values()), command)
+            group.add_argument(f"--{flag.name}", metavar=shape or None, help=flag.help + default)
     return parser
 
 

@@ -3,15 +3,13 @@
 import math
 from pathlib import Path
 
-from tagloom.engine.settings import DatasetSettings, Setting, schema
-from tagloom.engine.settings.captions import RECIPE_GROUPS
-from tagloom.engine.settings.training import TRAIN_GROUPS
+from tagloom.engine.settings import SECTIONS, Setting, schema
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings
 
 Each setting has one name everywhere: as a flag (`--batch_size` or `--batch-size`), as a key in a `--config` file,
-as a node's widget and in the tab. `python docs/make_settings.py` writes this page.
+as a node's widget, in the tab and in Python. `python docs/make_settings.py` writes this page.
 """
 
 
@@ -24,11 +22,7 @@ def row(setting: Setting) -> str:
 
 
 def page() -> str:
-    sections = {
-        "Dataset": schema(DatasetSettings),
-        "Captions": schema(*RECIPE_GROUPS),
-        **{title: schema(group) for title, group in TRAIN_GROUPS.items()},
-    }
+    sections = {title: schema(*groups) for title, groups in SECTIONS.items()}
     head = "| Setting | Default | Values | Meaning |\n|---|---|---|---|\n"
     return INTRODUCTION + "".join(
         f"\n## {title}\n\n{head}{''.join(map(row, settings.values()))}" for title, settings in sections.items()

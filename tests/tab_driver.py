@@ -84,7 +84,7 @@ def preview(tab, tagloom, data):
 
 def edit(tab, tagloom, folder):
     write(folder, {"a.png": IMAGE, "a.txt": "a cat, hat", "global.yaml": "tags: [shared]"})
-    tab.load(folder, "1 images at")
+    tab.load(folder, "1 image at")
     tab.press("Captions")
     tab.press("Edit this caption")
     expect(tab.field("tags")).to_have_value("hat")

@@ -78,6 +78,7 @@ def their_picture(family, pipeline, prompt, noise):
     return pipeline(latents=noise[:, :, None], negative_prompt="", output="images", **options)[0]
 
 
+@pytest.mark.skipif(not diffusers.utils.USE_PEFT_BACKEND, reason="this diffusers and transformers load no LoRA")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_diffusers_loads_our_lora_and_draws_our_picture(tmp_path, data, folders, family):
     options = SMALL | {"alpha": 2, "learning_rate": 0.03, "warmup_steps": 0, "sample_steps": 3, "sample_cfg": 4}
@@ -134,7 +135,7 @@ def tokenizers(folders):
     found = {
         "flux": (
             transformers.T5TokenizerFast.from_pretrained(folders["flux"] / "tokenizer_2"),
-            transformers.CLIPTokenizer.from_pretrained(folders["flux"] / "tokenizer"),
+            transformers.CLIPTokenizerFast.from_pretrained(folders["flux"] / "tokenizer"),
         )
     }
     if HAS_ANIMA:

@@ -24,7 +24,7 @@ def worker(folder, cache, starter):
 def test_every_killed_run_ends_as_an_unbroken_one(tmp_path, data, models):
     # A server that has imported torch already makes a hundred starts affordable.
     processes = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    processes.set_forkserver_preload(["tagloom.engine.training.loop", "tagloom.engine.training.process", "pytest"])
+    processes.set_forkserver_preload(["tagloom.engine.training.loop", "tagloom.engine.models.sd.model", "pytest"])
 
     def train(run, seconds=None):
         """Returns whether it was killed. Each run starts with a cold cache."""
@@ -33,6 +33,7 @@ def test_every_killed_run_ends_as_an_unbroken_one(tmp_path, data, models):
         process.join(seconds)
         process.kill()
         process.join()
+        assert process.exitcode <= 0  # finished, or killed
         return process.exitcode != 0
 
     def outcome(run):
@@ -47,7 +48,7 @@ def test_every_killed_run_ends_as_an_unbroken_one(tmp_path, data, models):
     seconds, chance, kills = time.monotonic() - start, random.Random(0), 0
     while kills < int(os.environ.get("TAGLOOM_KILLS", 15)):
         run = make_run(tmp_path / f"after-{kills}-{chance.random()}" / "run", data, models["sd15"], **SETTINGS)
-        while train(run, chance.uniform(0, 0.6 * seconds)):
+        while train(run, seconds * chance.random() ** 1.5):
             kills += 1
         assert same_tensors(trained_weights(run), trained_weights(whole))
         assert same_tensors(load_file(run.result), load_file(whole.result))

@@ -69,6 +69,7 @@ def test_unfilled_chunks_change_nothing_and_filled_ones_do(models, family):
 def test_a_single_file_is_the_same_model_as_its_folder(models, files, family):
     folder, file = loaded(models[family]), loaded(files[family])
     assert file.checkpoint.family == family
+    assert not any(weight.requires_grad for weight in file.denoiser.parameters())
     assert file.schedule["prediction_type"] == folder.schedule["prediction_type"]
     assert file.autoencoder_digest() == folder.autoencoder_digest()
     assert predict(file, tokens(caption("a cat"))).equal(predict(folder, tokens(caption("a cat"))))

@@ -150,7 +150,7 @@ def test_load_captions_notices_changed_files_and_shows_the_check(nodes, tmp_path
     assert stamps[0] == stamps[1]
     assert len(set(stamps)) == 4
     summary, error = call(nodes["Load Captions"], folder=str(tmp_path))["ui"]["tagloom"][0]["text"].splitlines()
-    assert summary == "1 images. Errors: 1. Warnings: 0."
+    assert summary == "1 image. Errors: 1. Warnings: 0."
     assert "b.png" in error
 
 

@@ -124,7 +124,7 @@ def test_when_others_can_reach_it_only_the_owners_folders_are_read(base, tmp_pat
         tab = tab_driver.Tab(page, in_webui=True)
         tab.load(tmp_path / "open" / ".." / "private", "TAGLOOM_DATASETS")
         expect(tab["gallery"].locator("img")).to_have_count(0)
-        tab.load(tmp_path / "open", "1 images at")
+        tab.load(tmp_path / "open", "1 image at")
         tab.press("Train")
         tab.press("LoRA")
         tab.fill(initial_lora=tmp_path / "private" / "lora.safetensors")

@@ -95,7 +95,7 @@ class Check:
         return (
             f"{kind}: {steps} steps, about {round(epochs, 1 if epochs < 10 else None)} epochs, at {self.resolution} px "
             f"and a learning rate of {settings.learning_rate:g}."
-        ) + f" {settings.validation_images} images are held out for validation." * bool(settings.validation_images)
+        ) + f" Images held out for validation: {settings.validation_images}." * bool(settings.validation_images)
 
     def to_json(self) -> dict[str, Any]:
         problems = {"errors": self.captions.dataset.errors, "warnings": self.warnings}
@@ -129,7 +129,7 @@ class Check:
     def _totals(self, warnings: list[Problem], most: int | None, sized: bool) -> Iterator[str]:
         facts, errors = self.facts, self.captions.dataset.errors
         sizes = f" at {self.resolution} px, in batches of {self.batch_size}: {facts['steps_per_epoch']} steps per epoch"
-        yield f"{facts['images']} images{sizes * sized}. Errors: {len(errors)}. Warnings: {len(warnings)}."
+        yield f"{facts['images']} image{'s' * (facts['images'] != 1)}{sizes * sized}. Errors: {len(errors)}. Warnings: {len(warnings)}."
         folders = sorted(facts["folders"], key=lambda folder: folder["repeats"] == 1)
         lines = [f"  Folder {f['folder']}/: {f['images']} images x {f['repeats']:g}" for f in folders]
         if len(folders) > 1 or any(folder["repeats"] != 1 for folder in folders):

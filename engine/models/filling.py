@@ -26,7 +26,8 @@ def fill(
             layer = EightBitLinear(tensors[name], f"{path}.bias" in expected)
             setattr(network.get_submodule(parent), child, layer)
             tensors[name] = layer.weight
-    network.requires_grad_(False).eval().load_state_dict(tensors, assign=True)
+    network.load_state_dict(tensors, assign=True)
+    network.requires_grad_(False).eval()  # afterwards: torch 2.1 makes what it assigns trainable
 
 
 def tensors_digest(start: str, named: Named) -> str:

@@ -1,9 +1,11 @@
 """Every setting once. Flags, config files, node inputs, tab widgets and docs/settings.md derive from here."""
 
-from .captions import CAPTION_GROUPS, DatasetSettings
+from .captions import CAPTION_GROUPS, RECIPE_GROUPS, DatasetSettings
 from .definition import Setting, schema
-from .training import TrainSettings
+from .training import TRAIN_GROUPS, TrainSettings
 
-__all__ = ["CAPTION_GROUPS", "SETTINGS", "DatasetSettings", "Setting", "TrainSettings", "schema"]
+__all__ = ["CAPTION_GROUPS", "SECTIONS", "SETTINGS", "DatasetSettings", "Setting", "TrainSettings", "schema"]
 
 SETTINGS = schema(*CAPTION_GROUPS, TrainSettings)
+SECTIONS: dict[str, tuple[type, ...]] = {"Dataset": (DatasetSettings,), "Captions": RECIPE_GROUPS}
+SECTIONS |= {title: (group,) for title, group in TRAIN_GROUPS.items()}
