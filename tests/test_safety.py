@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from kit import IMAGE, loaded, make_job, make_run, same_tensors, train_here, trained_weights, write
-from safetensors.torch import load_file
+from kit import IMAGE, loaded, make_job, make_run, ready, same_tensors, train_here, trained_weights, write
+from safetensors.torch import load_file, save_file
 
 from tagloom.engine.cache import trim_cache, using_cache
 from tagloom.engine.errors import TagloomError
@@ -203,3 +203,28 @@ def test_saved_models_hold_no_local_path(tmp_path, data, models, mode):
         )
     )
     assert tmp_path.parent.name.encode() not in run.result.read_bytes()
+
+
+@pytest.mark.parametrize("factor", [1e6, float("nan")])
+def test_a_vae_that_overflows_in_fp16_gives_finite_latents_and_nan_is_never_cached(
+    tmp_path, data, models, monkeypatch, factor
+):
+    monkeypatch.setenv("TAGLOOM_CACHE", str(tmp_path / "cache"))
+    (file,) = (model := shutil.copytree(models["sd15"], tmp_path / "model")).glob("vae/*.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    save_file(tensors | {"encoder.conv_in.weight": tensors["encoder.conv_in.weight"] * factor}, file)
+    job = make_job(data, model, precision="fp16" if torch.__version__ >= "2.4" else "fp32")
+    if factor > 0:
+        assert all(batch.latents.isfinite().all() for batch in ready(job)[1])
+    else:
+        with pytest.raises(TagloomError, match="its VAE gives NaN"):
+            ready(job)
+        assert not list(tmp_path.glob("cache/latents/*/*"))
+
+
+def test_a_run_brings_the_cache_within_its_limit(tmp_path, data, models, monkeypatch):
+    monkeypatch.setenv("TAGLOOM_CACHE", str(tmp_path))
+    monkeypatch.setenv("TAGLOOM_CACHE_GB", "0")
+    for resolution in (64, 72):
+        train_here(make_run(tmp_path / str(resolution), data, models["sd15"], resolution=resolution, steps=1))
+        assert len(list(tmp_path.glob("latents/*/*"))) == 12

@@ -1,12 +1,15 @@
 """What makes steps fast or small must not change them. The parts that need a GPU are in test_cuda.py."""
 
+import json
+import subprocess
+import sys
 from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from kit import ROOT, loaded, make_job, make_run, ready, same_tensors, tokens, train_here, trained_weights
 from kit import caption as written
-from kit import loaded, make_job, make_run, ready, same_tensors, tokens, train_here, trained_weights
 from peft import LoraConfig, inject_adapter_in_model
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -195,3 +198,17 @@ def test_bf16_gradients_are_as_near_to_fp32_as_pefts_under_autocast(data, models
         gradients.append(torch.cat([gradient.flatten() for gradient in found]))
         errors += torch.stack([(other - gradients[0]).norm() / gradients[0].norm() for other in gradients[1:]]) / 6
     assert errors[0] < min(1.05 * errors[1], 0.05)
+
+
+def test_images_encoded_in_batches_equal_those_encoded_alone(tmp_path, data, models, monkeypatch):
+    job = make_job(data, models["sd15"], steps=12, flip_p=0.5)
+    alone = [batch.latents for batch in ready(job)[1]]
+    monkeypatch.setenv("TAGLOOM_CACHE", str(tmp_path))
+    monkeypatch.setattr(Hardware, "free_bytes", lambda _: 100_000_000)  # room for three
+    torch.testing.assert_close([batch.latents for batch in ready(job)[1]], alone, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch cannot count attention on meta tensors")
+def test_a_real_size_pass_has_at_most_half_of_pefts_operators():
+    lines = subprocess.check_output([sys.executable, ROOT / "bench" / "run.py", "ops", "--json"]).splitlines()
+    assert [json.loads(line)["ratio"] >= 2 for line in lines] == [True] * 4

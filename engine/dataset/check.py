@@ -92,10 +92,11 @@ class Check:
     def describe_length(self, steps: int, settings: TrainSettings) -> str:
         epochs = steps * self.accumulation / max(self.plan.batches_in(0), 1)
         kind = f"A LoRA of rank {settings.rank}" if settings.mode == "lora" else "A full fine-tune"
+        held = f" Images held out for validation: {settings.validation_images}." * bool(settings.validation_images)
         return (
             f"{kind}: {steps} steps, about {round(epochs, 1 if epochs < 10 else None)} epochs, at {self.resolution} px "
-            f"and a learning rate of {settings.learning_rate:g}."
-        ) + f" Images held out for validation: {settings.validation_images}." * bool(settings.validation_images)
+            f"and a learning rate of {settings.learning_rate:g}.{held}"
+        )
 
     def to_json(self) -> dict[str, Any]:
         problems = {"errors": self.captions.dataset.errors, "warnings": self.warnings}
@@ -129,7 +130,8 @@ class Check:
     def _totals(self, warnings: list[Problem], most: int | None, sized: bool) -> Iterator[str]:
         facts, errors = self.facts, self.captions.dataset.errors
         sizes = f" at {self.resolution} px, in batches of {self.batch_size}: {facts['steps_per_epoch']} steps per epoch"
-        yield f"{facts['images']} image{'s' * (facts['images'] != 1)}{sizes * sized}. Errors: {len(errors)}. Warnings: {len(warnings)}."
+        images = f"{facts['images']} image{'s' * (facts['images'] != 1)}"
+        yield f"{images}{sizes * sized}. Errors: {len(errors)}. Warnings: {len(warnings)}."
         folders = sorted(facts["folders"], key=lambda folder: folder["repeats"] == 1)
         lines = [f"  Folder {f['folder']}/: {f['images']} images x {f['repeats']:g}" for f in folders]
         if len(folders) > 1 or any(folder["repeats"] != 1 for folder in folders):

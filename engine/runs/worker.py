@@ -26,6 +26,8 @@ class Worker:
     def __init__(self, run: Run, processes: int | None = None) -> None:
         """`processes` share the batches that the run was planned with. Default: as many as it was planned for."""
         self.run, processes = run, processes or run.settings().processes
+        if processes > max(os.cpu_count() or 1, 8):
+            raise TagloomError(f"{processes} processes are more than this machine can run. Set one for each card.")
         if processes > 1 and run.settings().fused_backward:
             raise TagloomError("This run uses fused_backward, which needs one process. Leave processes out.")
         with run.lock(LOCK_PATIENCE):

@@ -46,15 +46,16 @@ class LatentCache:
         chances = self._job.flip_chances
         views = {self._path(v): v for row, p in enumerate(chances) for v in ((row, p == 1), (row, p > 0))}
         masks = {self._mask_path(row): row for row in range(len(chances) * self._job.settings.masked_loss)}
-        team = hardware.team
+        team, grown = hardware.team, bool(self._job.checkpoint.pickle or masks)
         # Each process takes its part. If the machines share no cache, one on each then makes the others' parts.
         for part in (slice(team.rank, None, team.size), *[slice(0 if team.local_rank else None)] * (team.size > 1)):
             rows = (row for path, row in list(masks.items())[part] if not _is_whole(path))
             deque(ahead(self._write_mask, rows, THREADS, THREADS), 0)
             if missing := [view for path, view in list(views.items())[part] if not _is_whole(path)]:
+                grown = True
                 yield from self._encode(sorted(missing, key=self._size), hardware)
             team.any()
-        if not team.local_rank:
+        if team.any(grown) and not team.local_rank:  # looking through a full cache takes seconds
             trim_cache({*views, *masks, Path(self._job.checkpoint.path)})
         team.any()
 
