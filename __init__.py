@@ -9,7 +9,7 @@ from typing import Any
 __version__ = "0.2.0"
 WEB_DIRECTORY = "web"
 _HOMES = {
-    **dict.fromkeys(("captions", "check", "exposure", "train", "resume", "TagloomError"), ".api"),
+    **dict.fromkeys(("captions", "check", "exposure", "train", "resume", "TagloomError"), ".python_api"),
     **dict.fromkeys(("NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS"), ".nodes"),
 }
 

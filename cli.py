@@ -1,26 +1,25 @@
 """The command line."""
 
-import argparse
 import gc
 import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import TextIO
 
 from tqdm import tqdm
 
-from . import __version__
+from .command_flags import Command, Values, read_flags
 from .engine.captions.draw import describe
 from .engine.dataset.caption_set import CaptionSet
 from .engine.dataset.exposure import describe_exposure, measure_exposure, write_csv
 from .engine.demo import dataset as demo
-from .engine.errors import TagloomError, not_installed, suggestion
+from .engine.errors import TagloomError, not_installed
 from .engine.files import numbered, typed_path
 from .engine.models.finder import tokenizer_of
 from .engine.runs.charts import sample_sheet
@@ -29,10 +28,8 @@ from .engine.runs.requests import check_dataset, counted_captions, new_run
 from .engine.runs.run import Run
 from .engine.runs.setup import extend_run
 from .engine.runs.worker import Worker
-from .engine.settings import CAPTION_GROUPS, SECTIONS, SETTINGS, Setting, TrainSettings, schema
-from .engine.settings.config import CSV, EPOCH, JSON, OUT, read_config
-
-Values = dict[str, Any]
+from .engine.settings import CAPTION_GROUPS, SETTINGS, Setting, TrainSettings, schema
+from .engine.settings.config import CSV, EPOCH, JSON, OUT
 
 EPOCHS = Setting("epochs", int, None, "How many epochs to show. Default: 1.", 1, 10**6)
 MODEL = replace(SETTINGS["model"], help="Count tokens as this model does.")
@@ -187,23 +184,11 @@ def _show_progress(worker: Worker) -> None:
 
 
 _CAPTION_FLAGS = [*schema(*CAPTION_GROUPS).values(), CONFIG]
-_GROUPS = {title: schema(*groups) for title, groups in SECTIONS.items()}
+_SIZES = ("resolution", "batch_size", "accumulation", "processes", "masked_loss", "model")
 _DATA = ("data", "?", SETTINGS["data"].help)
-# For each command: what runs it, its positional argument, and its flags.
-COMMANDS: dict[str, tuple[Callable[[Values], None], tuple[str, str | None, str] | None, list[Setting]]] = {
+COMMANDS: dict[str, Command] = {
     "captions": (captions, _DATA, [EPOCH, EPOCHS, JSON, MODEL, *_CAPTION_FLAGS]),
-    "check": (
-        check,
-        _DATA,
-        [
-            JSON,
-            *(
-                SETTINGS[name]
-                for name in ("resolution", "batch_size", "accumulation", "processes", "masked_loss", "model")
-            ),
-            *_CAPTION_FLAGS,
-        ],
-    ),
+    "check": (check, _DATA, [JSON, *(SETTINGS[name] for name in _SIZES), *_CAPTION_FLAGS]),
     "exposure": (
         exposure,
         _DATA,
@@ -244,71 +229,6 @@ _INNER = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise TagloomError(f"{message}. See: {self.prog} --help")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="tagloom", description="Train diffusion models on captions shuffled anew each epoch.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, (action, positional, flags) in COMMANDS.items():
-        command = commands.add_parser(
-            name,
-            help=action.__doc__,
-            description=action.__doc__,
-            usage=f"tagloom {name} {positional[0].upper() + ' ' if positional else ''}[flags]",
-            epilog="Flags take hyphens or underscores. Turn a switch off with --no_NAME or --NAME false.",
-            argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,
-        )
-        if positional:
-            command.add_argument(positional[0], nargs=positional[1], metavar=positional[0].upper(), help=positional[2])
-        groups = {title: command.add_argument_group(title) for title in _GROUPS}
-        for flag in flags:
-            default = "" if flag.default is None else f" Default: {str(flag.default).lower()}."
-            shape = "[true|false]" if flag.kind is bool else "|".join(flag.choices) or "N" * (flag.kind is not str)
-            group = next((groups[title] for title in _GROUPS if flag in _GROUPS[title].values()), command)
-            group.add_argument(f"--{flag.name}", metavar=shape or None, help=flag.help + default)
-    return parser
-
-
-def _spell_out(arguments: Sequence[str], flags: Mapping[str, Setting]) -> Iterator[str]:
-    """Each flag as `--its_name=value`, however it was typed."""
-    rest = list(arguments)
-    while rest:
-        argument = rest.pop(0)
-        if not argument.startswith("--") or argument in ("--help", "--version"):
-            yield argument
-            continue
-        typed, equals, value = argument[2:].partition("=")
-        name = typed.replace("-", "_")
-        if (negated := flags.get(name.removeprefix("no_"))) and name not in flags and negated.kind is bool:
-            name, value = negated.name, "false"
-        elif name not in flags:
-            raise TagloomError(f"Unknown flag --{typed}. {suggestion(name, flags) if flags else 'Leave it out.'}")
-        elif not equals and flags[name].kind is bool:
-            value = rest.pop(0) if rest and rest[0].lower() in ("true", "false", "yes", "no", "on", "off") else "true"
-        elif not equals:
-            if not rest or rest[0].startswith("--"):
-                raise TagloomError(f"--{typed} needs a value. {flags[name].help}")
-            value = rest.pop(0)
-        yield f"--{name}={value}"
-
-
-def _run(arguments: Sequence[str]) -> None:
-    flags = {flag.name: flag for flag in COMMANDS[arguments[0]][2]} if arguments[0] in COMMANDS else {}
-    typed = vars(_parser().parse_args(list(_spell_out(arguments, flags))))
-    values = {name: flags[name].parse(value) if name in flags else value for name, value in typed.items()}
-    if values.get("config"):
-        stored = read_config(typed_path(values["config"]))
-        if "steps" in values or "epochs" in values:  # both say how long; the flag replaces the file's answer
-            stored = {name: value for name, value in stored.items() if name not in ("steps", "epochs")}
-        values = stored | values
-    COMMANDS[values["command"]][0](values)
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     for stream in (sys.stdout, sys.stderr):
@@ -319,7 +239,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             module, function = _INNER[arguments[0]]
             return getattr(import_module(module, __package__), function)(*arguments[1:]) or 0
         gc.set_threshold(200_000)  # a dataset is millions of small tuples and no cycles; sweeping them wastes a tenth
-        _run(arguments)
+        values = read_flags(arguments, COMMANDS)
+        COMMANDS[values["command"]][0](values)
         sys.stdout.flush()
     except _Exit as ending:
         return int(ending.args[0])

@@ -15,6 +15,7 @@ from ..engine.files import safe_name
 from ..engine.runs.charts import loss_chart
 from ..engine.runs.delivery import deliver
 from ..engine.runs.history import History
+from ..engine.runs.job import Job
 from ..engine.runs.run import Run, State
 from ..engine.runs.setup import create_named_run, plan_job
 from ..engine.runs.worker import Worker
@@ -72,44 +73,23 @@ class TrainStep(Node):
         node_id: str | None = None,
         **values: Any,
     ) -> dict[str, Any]:
-        name, meter, output = safe_name(name), Meter(node_id), Path(folder_paths.get_output_directory())
-        values["model"] = folder_paths.get_full_path(_MODELS[0], checkpoint) or folder_paths.get_full_path_or_raise(
-            _MODELS[1], checkpoint
-        )
+        name, meter = safe_name(name), Meter(node_id)
+        listed = folder_paths.get_full_path(_MODELS[0], checkpoint)
+        values["model"] = listed or folder_paths.get_full_path_or_raise(_MODELS[1], checkpoint)
         earlier = asdict(state.run.settings()) if state else {}
         wanted = with_samples(TrainSettings.pick(earlier | (settings or {}) | values))
         job = plan_job(captions, wanted, state, meter.checking)
-        run = create_named_run(output / "tagloom", name, job, reuse=True)
+        run = create_named_run(Path(folder_paths.get_output_directory(), "tagloom"), name, job, reuse=True)
         if not run.result.exists():
             _train(run, meter)
-        kind = "loras" if wanted.mode == "lora" else _MODELS[not job.checkpoint.is_whole]
-        models = min(
-            folder_paths.get_folder_paths(kind), key=lambda folder: Path(folder).name == "unet"
-        )  # its old name
-        recounted = captions.recipe.limit.counter != job.checkpoint.tokenizer
-        delivered, history = deliver(run.result, Path(models), name), History.read(run)
+        delivered, history = deliver(run.result, _models_folder(job), name), History.read(run)
         meter.show(1, 1, f"Saved {delivered.name}. Press R to see it in the lists.")
-        rounds = list(history.samples().values()) or [[]]
-        samples = [load_pixels(str(path)) for path in [path for paths in rounds for path in paths][-_MOST_SAMPLES:]]
-        pictures = (
-            to_tensor([loss_chart(history.chain()).picture()]),
-            to_tensor(samples) if samples else ExecutionBlocker(None),
-        )
+        recounted = [_RECOUNTED] * (captions.recipe.limit.counter != job.checkpoint.tokenizer)
+        report = [job.describe_length(), *recounted, *history.describe_best(), *history.progress.notes]
         return showing(
-            (run.latest_state(), str(delivered), *pictures),
-            [
-                {"filename": p.name, "subfolder": p.parent.relative_to(output).as_posix(), "type": "output"}
-                for p in rounds[-1]
-            ],
-            text="\n".join(
-                [
-                    job.describe_length(),
-                    *[_RECOUNTED] * recounted,
-                    *history.describe_best(),
-                    *history.progress.notes,
-                    *job.check.describe(2),
-                ]
-            ),
+            (run.latest_state(), str(delivered), *_pictures(history)),
+            [_served(path) for paths in list(history.samples().values())[-1:] for path in paths],
+            text="\n".join([*report, *job.check.describe(most=2)]),
         )
 
 
@@ -119,13 +99,27 @@ def _train(run: Run, meter: Meter) -> None:
     with Worker(run) as worker:
         shown = None
         for progress in worker.follow():
-            latest = max(progress.samples, default=None)
-            picture = (
-                load_pixels(str(path))
-                if latest and latest != shown and (path := run.sample_at(*latest)).exists()
-                else None
-            )
+            picture = None
+            if (latest := max(progress.samples, default=None)) and latest != shown and run.sample_at(*latest).exists():
+                picture, shown = load_pixels(str(run.sample_at(*latest))), latest
             meter.show(progress.done, progress.total, progress.describe(), picture)
-            shown = latest
     if not run.result.exists():
         raise model_management.InterruptProcessingException
+
+
+def _models_folder(job: Job) -> Path:
+    kind = "loras" if job.settings.mode == "lora" else _MODELS[not job.checkpoint.is_whole]
+    # diffusion_models is listed first under its old name.
+    return min(map(Path, folder_paths.get_folder_paths(kind)), key=lambda folder: folder.name == "unet")
+
+
+def _pictures(history: History) -> tuple[Any, Any]:
+    """The loss chart and the samples. Without samples, the nodes that take them do not run."""
+    paths = list(chain(*history.samples().values()))[-_MOST_SAMPLES:]
+    samples = to_tensor(load_pixels(str(path)) for path in paths) if paths else ExecutionBlocker(None)
+    return to_tensor([loss_chart(history.chain()).picture()]), samples
+
+
+def _served(path: Path) -> dict[str, str]:
+    subfolder = path.parent.relative_to(folder_paths.get_output_directory()).as_posix()
+    return {"filename": path.name, "subfolder": subfolder, "type": "output"}

@@ -62,3 +62,20 @@ def test_the_preview_shows_the_command_lines_captions_as_text(page, tagloom, tmp
         expect(draws.nth(number)).to_contain_text(f"{record['tokens']} of 16 tokens")
     expect(page.locator(".tagloom-share")).to_have_count(6)
     assert page.locator("#made").count() == 0
+
+
+def test_a_workflow_that_was_saved_after_a_run_of_the_first_release_opens_whole(page, tmp_path):
+    stored = {
+        "TagloomLoadCaptions": ["pictures", 3, False, "cp1252", ""],
+        "TagloomTokenTruncate": [150, "hard", True],
+        "TagloomTrainStep": ["sd15.safetensors", "lora", 700, "tram", ""],
+    }
+    saved = json.loads((ROOT / "example_workflows" / "First LoRA.json").read_bytes())
+    for node in saved["nodes"]:
+        node["widgets_values"] = stored.get(node["type"], node.get("widgets_values", []))
+    open_template(page, write(tmp_path, {"old.json": json.dumps(saved)}) / "old.json")
+    graph = page.evaluate("() => app.graphToPrompt().then((prompt) => prompt.output)")
+    load, cut, train = (next(n["inputs"] for n in graph.values() if n["class_type"] == kind) for kind in stored)
+    assert (load["shuffle_seed"], load["regularisation_data"], load["regularisation_weight"]) == (3, "", 1)
+    assert (cut["max_tokens"], cut["balanced_order"], cut["tokenizer"]) == (150, True, "auto")
+    assert (train["steps"], train["name"], train["preset"]) == (700, "tram", "none")

@@ -57,6 +57,13 @@ const extension = {
     node.addDOMWidget("view", "tagloom", panel, { serialize: false, getMinHeight: () => height }).serialize = false;
     const [width, least] = node.computeSize();
     node.setSize([Math.max(width, height > 100 ? 420 : 320), least]);
+    const configured = node.onConfigure;
+    node.onConfigure = function (saved) {
+      configured?.call(this, saved);
+      // The page saves its own line of progress after the widgets. In a workflow of 0.1.0, that is the preset's place.
+      const preset = this.widgets.find(({ name }) => name === "preset");
+      if (preset && !preset.options.values.includes(preset.value)) preset.value = "none";
+    };
     const executed = node.onExecuted;
     node.onExecuted = function (output) {
       executed?.call(this, output);

@@ -22,6 +22,8 @@ from .step import Trainer
 from .stop import Stop
 from .validation import validation_loss
 
+_SAVES_AHEAD = 20  # a far end is often meant as "until I stop it"
+
 
 class Outputs:
     def __init__(self, run: Run, job: Job, trainer: Trainer, cache: LatentCache, journal: Journal, stop: Stop) -> None:
@@ -35,7 +37,7 @@ class Outputs:
         coming = (last - 1) // settings.state_interval - step // settings.state_interval + 1
         # A new state is whole before an old one goes.
         states = min(coming, max(settings.keep_states + 1 - len(run.states()), 1)) * (step < last)
-        models = coming if settings.save_every else 1
+        models = min(coming, _SAVES_AHEAD) if settings.save_every else 1
         needed = states * state_bytes(self._trainer) + models * self._trainer.adapter.export_bytes
         if needed > (free := shutil.disk_usage(run.folder).free):
             cause = f"this run needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free"

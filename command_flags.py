@@ -1,0 +1,81 @@
+"""Reading the command line's flags, however they are spelt, and its config file."""
+
+import argparse
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from . import __version__
+from .engine.errors import TagloomError, suggestion
+from .engine.files import typed_path
+from .engine.settings import SECTIONS, Setting, schema
+from .engine.settings.config import read_config
+
+Values = dict[str, Any]
+# What runs it; its positional argument's name, count and help; and its flags.
+Command = tuple[Callable[[Values], None], tuple[str, str | None, str] | None, list[Setting]]
+_GROUPS = {title: schema(*groups) for title, groups in SECTIONS.items()}
+
+
+def read_flags(arguments: Sequence[str], commands: Mapping[str, Command]) -> Values:
+    flags = {flag.name: flag for flag in commands[arguments[0]][2]} if arguments[0] in commands else {}
+    typed = vars(_parser(commands).parse_args(list(_spell_out(arguments, flags))))
+    values = {name: flags[name].parse(value) if name in flags else value for name, value in typed.items()}
+    if values.get("config"):
+        stored = read_config(typed_path(values["config"]))
+        if "steps" in values or "epochs" in values:  # both say how long; the flag replaces the file's answer
+            stored = {name: value for name, value in stored.items() if name not in ("steps", "epochs")}
+        values = stored | values
+    return values
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TagloomError(f"{message}. See: {self.prog} --help")
+
+
+def _parser(commands: Mapping[str, Command]) -> argparse.ArgumentParser:
+    parser = _Parser(prog="tagloom", description="Train diffusion models on captions shuffled anew each epoch.")
+    parser.add_argument("--version", action="version", version=__version__)
+    choices = parser.add_subparsers(dest="command", required=True)
+    for name, (action, positional, flags) in commands.items():
+        command = choices.add_parser(
+            name,
+            help=action.__doc__,
+            description=action.__doc__,
+            usage=f"tagloom {name} {positional[0].upper() + ' ' if positional else ''}[flags]",
+            epilog="Flags take hyphens or underscores. Turn a switch off with --no_NAME or --NAME false.",
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        if positional:
+            command.add_argument(positional[0], nargs=positional[1], metavar=positional[0].upper(), help=positional[2])
+        groups = {title: command.add_argument_group(title) for title in _GROUPS}
+        for flag in flags:
+            default = "" if flag.default is None else f" Default: {str(flag.default).lower()}."
+            shape = "[true|false]" if flag.kind is bool else "|".join(flag.choices) or "N" * (flag.kind is not str)
+            group = next((groups[title] for title in _GROUPS if flag in _GROUPS[title].values()), command)
+            group.add_argument(f"--{flag.name}", metavar=shape or None, help=flag.help + default)
+    return parser
+
+
+def _spell_out(arguments: Sequence[str], flags: Mapping[str, Setting]) -> Iterator[str]:
+    """Each flag as `--its_name=value`, however it was typed."""
+    rest = list(arguments)
+    while rest:
+        argument = rest.pop(0)
+        if not argument.startswith("--") or argument in ("--help", "--version"):
+            yield argument
+            continue
+        typed, equals, value = argument[2:].partition("=")
+        name = typed.replace("-", "_")
+        if (negated := flags.get(name.removeprefix("no_"))) and name not in flags and negated.kind is bool:
+            name, value = negated.name, "false"
+        elif name not in flags:
+            raise TagloomError(f"Unknown flag --{typed}. {suggestion(name, flags) if flags else 'Leave it out.'}")
+        elif not equals and flags[name].kind is bool:
+            value = rest.pop(0) if rest and rest[0].lower() in ("true", "false", "yes", "no", "on", "off") else "true"
+        elif not equals:
+            if not rest or rest[0].startswith("--"):
+                raise TagloomError(f"--{typed} needs a value. {flags[name].help}")
+            value = rest.pop(0)
+        yield f"--{name}={value}"
