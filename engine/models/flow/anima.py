@@ -73,6 +73,7 @@ class VideoVae:
 
 
 class Anima(FlowModel):
+    vae_class = AutoencoderKLQwenImage
     text_window = 128  # 64 captions
 
     def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
@@ -105,10 +106,6 @@ class Anima(FlowModel):
 
     def blocks(self) -> list[nn.Module]:
         return list(self.denoiser.transformer_blocks)
-
-    def new_vae(self) -> nn.Module:
-        with torch.device("meta"):
-            return AutoencoderKLQwenImage.from_config(self.checkpoint.configs["vae"])
 
     def load_autoencoder(self, device: torch.device) -> VideoVae:
         return VideoVae(self.loaded_vae(device))

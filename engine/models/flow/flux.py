@@ -60,6 +60,7 @@ _SINGLE = {
 
 
 class Flux(FlowModel):
+    vae_class = AutoencoderKL
     text_window = 32  # 16 captions: T5's attention holds 64 square matrices for each
 
     def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
@@ -93,10 +94,6 @@ class Flux(FlowModel):
 
     def blocks(self) -> list[nn.Module]:
         return [*self.denoiser.transformer_blocks, *self.denoiser.single_transformer_blocks]
-
-    def new_vae(self) -> nn.Module:
-        with torch.device("meta"):
-            return AutoencoderKL.from_config(self.checkpoint.configs["vae"])
 
     def load_autoencoder(self, device: torch.device) -> Vae:
         return Vae(self.loaded_vae(device))

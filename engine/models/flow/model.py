@@ -17,7 +17,7 @@ from ...captions.tokenizer import T5_END, t5_tokenizer
 from ...errors import TagloomError, blaming
 from ...settings.captions import T5_TOKENS
 from ..checkpoint import Checkpoint, Config, weight_files
-from ..filling import Named, fill, tensors_digest
+from ..filling import fill, tensors_digest
 
 
 class Place(NamedTuple):
@@ -32,6 +32,7 @@ class FlowModel:
     latent_channels, latent_step, lora_format = 16, 8, "peft"
     checkpoint: Checkpoint
     denoiser: Any
+    vae_class: Any
     text_encoders: Mapping[str, nn.Module]
     schedule: Config
     exported: Mapping[str, str]  # the parts in a model file, with their prefixes
@@ -47,7 +48,8 @@ class FlowModel:
         raise NotImplementedError
 
     def new_vae(self) -> nn.Module:
-        raise NotImplementedError
+        with torch.device("meta"):
+            return self.vae_class.from_config(self.checkpoint.configs["vae"])
 
     def tokenize(self, draws: Iterable[Draw], ids: Tensor) -> Tensor:
         """T5's ids with their end marker, and the second tokenizer's: both of the whole caption."""
@@ -64,7 +66,7 @@ class FlowModel:
             raise TagloomError(
                 "This model overflows in fp16", "Use a card with bf16 (RTX 30 or later), or precision fp32."
             )
-        self._fill(self.denoiser, "transformer", device, dtype, set(self._block_layers()) if eight_bit else set())
+        self._fill(self.denoiser, "transformer", device, dtype, self._block_layers() if eight_bit else ())
 
     def load_text_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
         for part, encoder in self.text_encoders.items():
@@ -124,7 +126,7 @@ class FlowModel:
     def _fill(
         self, network: nn.Module, part: str, device: torch.device, dtype: torch.dtype, narrow: Iterable[str] = ()
     ) -> None:
-        named: Named = self.read(part, network.state_dict())
+        named = self.read(part, network.state_dict())
         with blaming(self.checkpoint.places.get(part, [self.checkpoint.path])[0]):
             fill(network, named, device, dtype, set(narrow))
 
