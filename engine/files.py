@@ -104,7 +104,8 @@ def _scratch(target: Path) -> Path:
 
 def remove_unfinished(folder: Path) -> None:
     """Clear what a killed `publishing` left behind."""
-    for path in list(folder.rglob(f"{_UNFINISHED}*")):
+    # safetensors writes through a temporary file of its own, beside the scratch path.
+    for path in [*folder.rglob(f"{_UNFINISHED}*"), *folder.rglob(".tmp??????")]:
         _remove(path)
 
 
