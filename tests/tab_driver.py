@@ -11,6 +11,15 @@ from tagloom.engine.runs.run import Run
 expect.set_options(timeout=120_000)
 
 
+def _settled(widget):
+    """Gradio 6 resets a widget in the frames after it first shows. No person is that quick, but a script is."""
+    widget.wait_for()
+    widget.page.evaluate(
+        "async () => { for (let frame = 0; frame < 4; frame++) await new Promise(requestAnimationFrame) }"
+    )
+    return widget
+
+
 class Tab:
     def __init__(self, page, in_webui=False):
         self.page, self.in_webui = page, in_webui
@@ -31,17 +40,19 @@ class Tab:
 
     def fill(self, **values):
         for name, value in values.items():
-            self.field(name).fill(str(value))
+            _settled(self.field(name)).fill(str(value))
+
+    def tick(self, name):
+        _settled(self.field(name)).check()
 
     def press(self, words):
         """A panel's name, or a folded group's."""
         pattern = re.compile(rf"^\s*{words}\s*▼?\s*$")
-        self["panels"].locator("button:visible:not([tabindex='-1']), .label-wrap:visible").filter(
-            has_text=pattern
-        ).first.click()
+        buttons = self["panels"].locator("button:visible:not([tabindex='-1']), .label-wrap:visible")
+        _settled(buttons.filter(has_text=pattern).first).click()
 
     def choose(self, name, option):
-        self.field(name).click()
+        _settled(self.field(name)).click()
         self.page.get_by_role("option", name=option).or_(self[name].locator("li", has_text=option)).first.click()
 
     def load(self, data, words="images"):
@@ -68,7 +79,7 @@ def preview(tab, tagloom, data):
     tab["gallery"].locator("img").nth(1).click()
     expect(tab["preview"]).to_contain_text("yellow_circle.png (11 of 12)")
     assert_shows(10)
-    tab.field("shuffle_tags").check()
+    tab.tick("shuffle_tags")
     assert_shows(10, "--shuffle_tags")
     tab.fill(epoch=3, max_tokens=8)
     tab["next"].click()
@@ -114,7 +125,7 @@ def train(tab, runs, data, steps, model=None):
     tab.press("Train")
     for group in ("Training", "Optimizer", "Samples and validation", "Saving"):
         tab.press(group)
-    tab.field("train_text_encoder").check()
+    tab.tick("train_text_encoder")
     tab.fill(
         name="shapes",
         resolution=64,

@@ -88,7 +88,7 @@ def test_an_image_that_is_listed_twice_shows_both_of_its_draws(tab, tagloom, tmp
     row = '{"file_name": "a.png", "text": "m, a, b, c, d, e, f"}\n'
     tab.load(write(tmp_path, {"a.png": IMAGE, "metadata.jsonl": row * 2}), "2 images")
     tab.press("Captions")
-    tab.field("shuffle_tags").check()
+    tab.tick("shuffle_tags")
     first, second = tagloom("captions", tmp_path, "--shuffle_tags", "--json").records
     assert first["caption"] != second["caption"]
     for number, record in enumerate((first, second), 1):
