@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 from counting import our_pass
-from race import CUDA, FAMILIES, Race
+from race import FAMILIES, Race
+from stopwatch import CUDA
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -22,7 +23,7 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
             run()
         for batch_size in (1, 4):
             race = Race(scratch, options, family, resolution, 30, batch_size=batch_size)
-            ours, rivals = race.ours(), {"kohya": race.kohya} if race.with_kohya else {"diffusers + peft": race.plain}
+            ours, rivals = race.ours(), race.rivals() or {"diffusers + peft": race.plain}
             if batch_size == 1:
                 rivals["compiled diffusers + peft"] = partial(race.plain, compiled=True)
             share = batch_size * counter.get_total_flops() / ours.pace / peak

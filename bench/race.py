@@ -1,24 +1,20 @@
 """Tagloom and its rivals on one job, each in a process of its own and timed from outside."""
 
 import json
-import os
-import re
 import shutil
-import subprocess
 import sys
-import threading
 import time
 import uuid
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-import psutil
 import skimage.data
 import torch
 from PIL import Image, ImageOps
+from safetensors.torch import load, save_file
+from stopwatch import CUDA, Result, watch
 
 from tagloom.engine.models.family import open_model
 from tagloom.engine.models.finder import find_checkpoint
@@ -26,7 +22,7 @@ from tagloom.engine.models.sd.blank import blank_configs, write_blank_model
 from tagloom.engine.processes import own_command
 from tagloom.engine.settings import TrainSettings
 
-RANK, REPEATS, CUDA = 16, 100, torch.cuda.is_available()
+RANK, REPEATS = 16, 100
 FAMILIES = {"sd15": ("SD 1.5", 512), "sdxl": ("SDXL", 1024)}
 # The photographs ship with scikit-image. The captions are model-labelled.
 _PHOTOGRAPHS = {
@@ -36,23 +32,6 @@ _PHOTOGRAPHS = {
     "rocket": "a photo of a rocket, launch pad, towers, dusk, lights",
 }
 _KOHYA_TOKENIZERS = ("openai_clip-vit-large-patch14", "laion_CLIP-ViT-bigG-14-laion2B-39B-b160k")
-
-
-class Result(NamedTuple):
-    times: dict[int, float]  # seconds from the start to the end of some steps
-    peak_gb: float  # on the card, or else in RAM
-
-    @property
-    def pace(self) -> float:
-        """Seconds per step, over the last two thirds."""
-        last = max(self.times)
-        first = min(step for step in self.times if step >= last / 3)
-        return (self.times[last] - self.times[first]) / (last - first)
-
-    @property
-    def first_step(self) -> float:
-        """On a GPU, Tagloom reports every tenth step."""
-        return self.times[min(self.times)] - (min(self.times) - 1) * self.pace
 
 
 @dataclass(frozen=True)
@@ -70,14 +49,15 @@ class Race:
         kind = {"lora": "LoRA", "full": "full"}[self.mode]
         return f"{FAMILIES[self.family][0]} {kind}, {self.resolution} px, batch {self.batch_size}"
 
-    @property
-    def with_kohya(self) -> bool:
-        return bool(self.options.kohya) and not self.options.tiny  # it knows only the real sizes
+    def rivals(self) -> dict[str, Callable[[], Result]]:
+        """Those whose checkouts were named. kohya knows only the real sizes."""
+        kohya = {"kohya": self.kohya} if self.options.kohya and not self.options.tiny else {}
+        return kohya | ({"OneTrainer": self.onetrainer} if self.options.onetrainer else {})
 
     def ours(self) -> Result:
         run = self.scratch / uuid.uuid4().hex
         settings = {"data": self._data(), "model": self._file(), "out": run, "shuffle_tags": True} | self._settings()
-        start, result = time.time(), _watch(own_command("train", *_flags(settings)))
+        start, result = time.time(), watch(own_command("train", *_flags(settings)))
         events = map(json.loads, (run / "events.jsonl").read_text(encoding="utf-8").splitlines())
         times = {}
         for event in events:
@@ -90,7 +70,7 @@ class Race:
 
     def plain(self, compiled: bool = False) -> Result:
         settings = {"model": str(self._folder()), "data": str(self._data()), "compiled": compiled} | self._settings()
-        return _watch([sys.executable, str(Path(__file__).with_name("plain_loop.py")), json.dumps(settings)])
+        return watch([sys.executable, str(Path(__file__).with_name("plain_loop.py")), json.dumps(settings)])
 
     def kohya(self) -> Result:
         """At its fastest: cached latents, SDPA, a fused optimizer and no checkpointing."""
@@ -121,7 +101,39 @@ class Race:
         ]
         script = Path(self.options.kohya, prefix + ("train_network.py" if lora else "train_db.py"))
         command = [self.options.kohya_python or sys.executable, str(script), *_flags(settings)]
-        return _watch([*command, *(f"--{switch}" for switch in switches)], self.steps)
+        return watch([*command, *(f"--{switch}" for switch in switches)], self.steps)
+
+    def onetrainer(self) -> Result:
+        """At its fastest: cached latents and text, a fused optimizer, no checkpointing, and compiled on a GPU."""
+        lora, half = self.mode == "lora", "BFLOAT_16" if CUDA else "FLOAT_32"
+        (work := self.scratch / f"onetrainer-{self.family}-{self.resolution}").mkdir(exist_ok=True)
+        photographs = {"path": str(self._data()), "include_subdirectories": True, "balancing": REPEATS}
+        settings = {
+            "model_type": {"sd15": "STABLE_DIFFUSION_15", "sdxl": "STABLE_DIFFUSION_XL_10_BASE"}[self.family],
+            "base_model_name": str(self._folder()),
+            "training_method": "LORA" if lora else "FINE_TUNE",
+            "concepts": [photographs | {"seed": 0, "text": {"enable_tag_shuffling": True}}],
+            "samples": [],
+            "workspace_dir": str(work),
+            "cache_dir": str(work / "cache"),
+            "resolution": str(self.resolution),
+            "batch_size": self.batch_size,
+            "train_device": "cuda" if CUDA else "cpu",
+            "train_dtype": half,
+            "compile": CUDA,
+            "unet": {"weight_dtype": half if lora else "FLOAT_32", "gradient_checkpointing": False},
+            "optimizer": {"optimizer": "ADAMW", "fused": True, "stochastic_rounding": False},
+            "clear_cache_before_training": False,
+            "tensorboard": False,
+        } | {name: {"train": False, "weight_dtype": half} for name in ("text_encoder", "text_encoder_2")}
+        settings |= {"lora_rank": RANK, "lora_alpha": RANK, "layer_filter": "attentions"} if lora else {}
+        (preset := work / "preset.json").write_text(json.dumps(settings), encoding="utf-8")
+        (config := work / "config.json").write_text("{}", encoding="utf-8")  # beside a preset, it is not migrated
+        checkout = Path(self.options.onetrainer)  # it finds its own modules only from there
+        flags = _flags({"preset-path": preset, "config-path": config})
+        return watch(
+            [self.options.onetrainer_python or sys.executable, "scripts/train.py", *flags], self.steps, checkout
+        )
 
     def _settings(self) -> dict[str, object]:
         return {name: getattr(self, name) for name in ("mode", "resolution", "batch_size", "steps")} | {"rank": RANK}
@@ -139,6 +151,11 @@ class Race:
     def _folder(self) -> Path:
         if not (folder := self.scratch / self.family).exists():
             write_blank_model(folder, self.family, blank_configs(self.family, self.options.tiny), torch.float16)
+            # Published models have this prefix and OneTrainer needs it, but the newest transformers saves without.
+            clip = load((file := folder / "text_encoder" / "model.safetensors").read_bytes())
+            save_file(
+                {"text_model." + k.removeprefix("text_model."): t for k, t in clip.items()}, file, {"format": "pt"}
+            )
         return folder
 
     def _file(self) -> Path:
@@ -149,36 +166,3 @@ class Race:
 
 def _flags(settings: dict[str, object]) -> list[str]:
     return [f"--{name}={value}" for name, value in settings.items()]
-
-
-def _watch(command: list[str], enough: int | None = None) -> Result:
-    """Notes when each step's loss is printed. It is ended after `enough` steps, which saves waiting for its files."""
-    idle, peak, times, said = _used(None), [0], {}, b""
-    start, process = time.time(), psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-
-    def sample() -> None:
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak[0] = max(peak[0], _used(process) - idle)
-            time.sleep(0.1)
-
-    (sampler := threading.Thread(target=sample)).start()
-    while enough not in times and (more := os.read(process.stdout.fileno(), 1 << 16)):
-        said = said[-4000:] + more
-        for step in re.findall(rb"steps:.*? (\d+)/\d+ \[", more):
-            times.setdefault(int(step), time.time() - start)
-    if enough in times:
-        for member in (*process.children(recursive=True), process):
-            member.kill()
-    elif process.wait():
-        raise SystemExit(f"{' '.join(command)} failed:\n{said.decode(errors='replace')}")
-    sampler.join()
-    times.pop(0, None)
-    return Result(times, peak[0] / 1e9)
-
-
-def _used(process: psutil.Process | None) -> int:
-    if CUDA:
-        free, total = torch.cuda.mem_get_info()
-        return total - free
-    return sum(p.memory_info().rss for p in (process, *process.children(recursive=True))) if process else 0

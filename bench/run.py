@@ -17,6 +17,8 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="rehearse at a small size, on any device")
     parser.add_argument("--kohya", help="step, startup, gpu: a checkout of kohya's sd-scripts, as one more baseline")
     parser.add_argument("--kohya-python", help="the Python that runs it. Default: this one")
+    parser.add_argument("--onetrainer", help="step, startup, gpu: a checkout of OneTrainer, likewise")
+    parser.add_argument("--onetrainer-python", help="the Python that runs it. Default: this one")
     parser.add_argument("--modes", default="lora,full", help="step: which modes to time")
     parser.add_argument("--everydream2", help="scan: a checkout of EveryDream2, to compare the first scan with")
     options = parser.parse_args()

@@ -4,7 +4,8 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from race import CUDA, Race
+from race import Race
+from stopwatch import CUDA
 
 
 def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
@@ -12,7 +13,7 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
     for mode in options.modes.split(","):
         race = Race(scratch, options, "sd15", resolution, 60 if CUDA else 9, mode)
         ours = race.ours()
-        for name, rival in [("diffusers + peft", race.plain), *[("kohya", race.kohya)] * race.with_kohya]:
+        for name, rival in ({"diffusers + peft": race.plain} | race.rivals()).items():
             theirs = rival()
             memory = {"peak_GB": ours.peak_gb, "baseline_peak_GB": theirs.peak_gb}
             yield f"{race.title}, against {name}", "s/step", ours.pace, theirs.pace, memory
