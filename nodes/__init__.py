@@ -1,6 +1,8 @@
 """The ComfyUI nodes. Saved workflows hold these IDs, and each node's widget values by position: only append."""
 
-from . import captions, loading, previews, settings, states, training
+from server import PromptServer
+
+from . import captions, loading, previews, settings, states, training, wiring
 
 _NODES = {
     "Load Captions": loading.LoadCaptions,
@@ -27,3 +29,4 @@ _NODES = {
 }
 NODE_DISPLAY_NAME_MAPPINGS = {"Tagloom" + name.replace(" ", ""): name for name in _NODES}
 NODE_CLASS_MAPPINGS = {node_id: _NODES[name] for node_id, name in NODE_DISPLAY_NAME_MAPPINGS.items()}
+PromptServer.instance.add_on_prompt_handler(wiring.note_tokenizers)

@@ -25,7 +25,7 @@ class CaptionNode(Node):
     def outputs(captions: CaptionSet, *steps: Step) -> tuple[CaptionSet, str]:
         for step in steps:
             captions = captions.then(step)
-        first = captions.only(captions.dataset.examples[:_PREVIEW_IMAGES])
+        first = captions.only(captions.dataset.examples[:_PREVIEW_IMAGES]).counted_by()
         return captions, "\n".join(
             [*map(str, captions.dataset.warnings[:20]), *describe(first.preview(0, _PREVIEW_EPOCHS))]
         )

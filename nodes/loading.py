@@ -16,14 +16,15 @@ from .captions import CaptionNode
 from .display import Meter, showing
 from .images import from_tensor
 from .inputs import CAPTIONS, CAPTIONS_INPUT, NODE_ID, Inputs, widget, widgets
+from .wiring import EXPECTED
 
 
 class SourceNode(CaptionNode):
     OUTPUT_NODE = True  # it can be run alone, and the host shows its summary again when it is cached
 
-    def checked(self, dataset: Dataset, seed: int, node_id: str | None) -> dict[str, Any]:
-        captions = CaptionSet(dataset, Recipe(seed))
-        check = Check.of(captions, TrainSettings(), Meter(node_id).checking)
+    def checked(self, dataset: Dataset, seed: int, node_id: str | None, tokenizer: str) -> dict[str, Any]:
+        captions = CaptionSet(dataset, Recipe(seed), tokenizer)
+        check = Check.of(captions.counted_by(), TrainSettings(), Meter(node_id).checking)
         return showing(self.outputs(captions), text="\n".join(check.summary(most=2, sized=False)))
 
 
@@ -35,7 +36,7 @@ class LoadCaptions(SourceNode):
         # An input called `seed` would change with every queue, and so train anew.
         required = {"folder": widget("data"), "shuffle_seed": widget("seed")}
         names = "skip_bad_files caption_encoding caption_separator regularisation_data regularisation_weight"
-        return {"required": required, "optional": widgets(*names.split()), "hidden": NODE_ID}
+        return {"required": required, "optional": widgets(*names.split()), "hidden": NODE_ID | EXPECTED}
 
     @classmethod
     def IS_CHANGED(cls, **values: Any) -> str:
@@ -44,8 +45,17 @@ class LoadCaptions(SourceNode):
             raise ValueError("regularisation_data is linked")
         return dataset_stamp(DatasetSettings.pick(values | {"data": values.get("folder")}))
 
-    def run(self, folder: str, shuffle_seed: int, node_id: str | None = None, **values: Any) -> dict[str, Any]:
-        return self.checked(read_dataset(DatasetSettings(folder, **values)).accepted(), shuffle_seed, node_id)
+    def run(
+        self,
+        folder: str,
+        shuffle_seed: int,
+        node_id: str | None = None,
+        expected_tokenizer: str = "clip",
+        **values: Any,
+    ) -> dict[str, Any]:
+        return self.checked(
+            read_dataset(DatasetSettings(folder, **values)).accepted(), shuffle_seed, node_id, expected_tokenizer
+        )
 
 
 class CaptionsFromImages(SourceNode):
@@ -60,16 +70,21 @@ class CaptionsFromImages(SourceNode):
             "texts": ("STRING", {"default": "", "multiline": True, "tooltip": text}),
             "shuffle_seed": widget("seed"),
         }
-        return {"required": required, "hidden": NODE_ID}
+        return {"required": required, "hidden": NODE_ID | EXPECTED}
 
     def run(
-        self, images: list[Any], texts: list[Any], shuffle_seed: list[int], node_id: Any = (None,)
+        self,
+        images: list[Any],
+        texts: list[Any],
+        shuffle_seed: list[int],
+        node_id: Any = (None,),
+        expected_tokenizer: Any = ("clip",),
     ) -> dict[str, Any]:
         pictures = (from_tensor(image) for batch in images for image in batch)
         texts = [str(text) for given in texts for text in (given if isinstance(given, list) else [given])]
         folder = Path(folder_paths.get_output_directory(), "tagloom-images")
         dataset = captioned_pictures(folder, pictures, sum(map(len, images)), texts)
-        return self.checked(dataset, shuffle_seed[0], node_id[0])
+        return self.checked(dataset, shuffle_seed[0], node_id[0], expected_tokenizer[0])
 
 
 class JoinCaptions(CaptionNode):

@@ -32,7 +32,7 @@ class PreviewCaptions(Node):
     def run(
         self, captions: CaptionSet, image_number: int, name_contains: str, first_epoch: int, epochs: int
     ) -> dict[str, Any]:
-        examples = captions.dataset.examples
+        captions, examples = captions.counted_by(), captions.dataset.examples
         if not (rows := [row for row, e in enumerate(examples) if name_contains.strip().lower() in e.name.lower()]):
             raise TagloomError(f"No image has '{name_contains}' in its name", "Change or clear name_contains.")
         example = examples[row := rows[(place := min(image_number, len(rows))) - 1]]
@@ -62,7 +62,7 @@ class TagExposure(Node):
         return {"required": CAPTIONS_INPUT | choices}
 
     def run(self, captions: CaptionSet, epochs: int, tags_shown: int) -> dict[str, Any]:
-        exposure = measure_exposure(captions, 0, epochs)
+        exposure = measure_exposure(captions.counted_by(), 0, epochs)
         return showing(
             ("\n".join(describe_exposure(exposure)),),
             text="\n".join(exposure_verdict(exposure)),

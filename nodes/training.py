@@ -25,9 +25,10 @@ from ..engine.settings.training import DEFAULT_STEPS
 from .display import Meter, showing
 from .images import to_tensor
 from .inputs import CAPTIONS_INPUT, NODE_ID, STATE, TRAIN_SETTINGS, Inputs, Node, widget
+from .wiring import MODEL_FOLDERS, checkpoint_path
 
-_RECOUNTED = "This model counts T5 tokens. For previews that do so too, set tokenizer to t5 in Token Truncate."
-_MOST_SAMPLES, _MODELS = 32, ("checkpoints", "diffusion_models")
+_RECOUNTED = "This model counts T5 tokens, unlike the previews. Give it a Token Truncate with the tokenizer t5."
+_MOST_SAMPLES = 32
 
 
 class TrainStep(Node):
@@ -48,7 +49,7 @@ class TrainStep(Node):
             "required": CAPTIONS_INPUT
             | {
                 "checkpoint": (
-                    list(dict.fromkeys(chain(*map(folder_paths.get_filename_list, _MODELS)))),
+                    list(dict.fromkeys(chain(*map(folder_paths.get_filename_list, MODEL_FOLDERS)))),
                     {"tooltip": "The model to start from."},
                 ),
                 "mode": widget("mode", default="lora", tooltip="Train a small LoRA, or fine-tune the full model."),
@@ -74,8 +75,7 @@ class TrainStep(Node):
         **values: Any,
     ) -> dict[str, Any]:
         name, meter = safe_name(name), Meter(node_id)
-        listed = folder_paths.get_full_path(_MODELS[0], checkpoint)
-        values["model"] = listed or folder_paths.get_full_path_or_raise(_MODELS[1], checkpoint)
+        values["model"] = checkpoint_path(checkpoint)
         earlier = asdict(state.run.settings()) if state else {}
         wanted = with_samples(TrainSettings.pick(earlier | (settings or {}) | values))
         job = plan_job(captions, wanted, state, meter.checking)
@@ -84,7 +84,7 @@ class TrainStep(Node):
             _train(run, meter)
         delivered, history = deliver(run.result, _models_folder(job), name), History.read(run)
         meter.show(1, 1, f"Saved {delivered.name}. Press R to see it in the lists.")
-        recounted = [_RECOUNTED] * (captions.recipe.limit.counter != job.checkpoint.tokenizer)
+        recounted = [_RECOUNTED] * (captions.counted_by().recipe.limit.counter != job.checkpoint.tokenizer)
         report = [job.describe_length(), *recounted, *history.describe_best(), *history.progress.notes]
         return showing(
             (run.latest_state(), str(delivered), *_pictures(history)),
@@ -108,7 +108,7 @@ def _train(run: Run, meter: Meter) -> None:
 
 
 def _models_folder(job: Job) -> Path:
-    kind = "loras" if job.settings.mode == "lora" else _MODELS[not job.checkpoint.is_whole]
+    kind = "loras" if job.settings.mode == "lora" else MODEL_FOLDERS[not job.checkpoint.is_whole]
     # diffusion_models is listed first under its old name.
     return min(map(Path, folder_paths.get_folder_paths(kind)), key=lambda folder: folder.name == "unet")
 

@@ -70,17 +70,17 @@ class Comfy:
     def call(self, route, body=None):
         return json.loads(self.fetch(route, body) or "null")
 
-    def queue(self, graph):
+    def queue(self, graph, only=None):
         prompt = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in graph.items()}
-        answer = self.call("/prompt", {"prompt": prompt})
+        answer = self.call("/prompt", {"prompt": prompt} | ({"partial_execution_targets": only} if only else {}))
         assert not answer["node_errors"]
         return answer["prompt_id"]
 
     def wait(self, job):
         return wait_for(lambda: self.call(f"/history/{job}").get(job), 900)
 
-    def run(self, graph):
-        result = self.wait(self.queue(graph))
+    def run(self, graph, only=None):
+        result = self.wait(self.queue(graph, only))
         assert result["status"]["status_str"] == "success", result["status"]
         return result["outputs"]
 

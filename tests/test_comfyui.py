@@ -9,10 +9,12 @@ import psutil
 import pytest
 import torch
 from comfy_host import NEEDS_HOST, chain
+from flow_files import separate_files
 from kit import IMAGE, TEMPLATES, same_tensors, template_graph, trained_weights, wait_for, widget_names, write
 from PIL import Image
 from safetensors.torch import save_file
 
+from tagloom.engine.models.flow import blank
 from tagloom.engine.runs.events import EventReader
 
 pytestmark = [pytest.mark.comfyui, NEEDS_HOST]
@@ -211,3 +213,21 @@ def test_no_worker_outlives_a_killed_host_and_the_graph_goes_on_after_a_restart(
     assert 0 < run.latest_state().step < 20
     comfy.run(graph)
     assert trained_steps(run) == list(range(1, 21))
+
+
+def test_previews_count_the_tokens_of_the_model_that_the_captions_lead_to(comfy, tmp_path, tagloom):
+    blank.write_blank_model(tmp_path / "flux", "flux", blank.blank_configs("flux", tiny=True))
+    flux = separate_files("flux", tmp_path / "flux", tmp_path)["model"]
+    flux = flux.rename(comfy.base / "models" / "diffusion_models" / "tiny.safetensors")
+    data = write(tmp_path / "data", {"a.png": IMAGE, "a.txt": ", ".join(f"tag number {n}" for n in range(40))})
+    graph, shown = chain(data, "unused"), []
+    graph["cut"][1]["max_tokens"] = 0
+    choices = {"image_number": 1, "name_contains": "", "first_epoch": 0, "epochs": 1}
+    graph["preview"] = ("TagloomPreviewCaptions", {"captions": ["cut", 0]} | choices)
+    for model in (comfy.checkpoint("sd15"), flux, comfy.checkpoint("sd15")):  # a cached preview must not be reused
+        graph["train"][1]["checkpoint"] = model.name
+        outputs = comfy.run(graph, only=["preview"])
+        shown.append(outputs["preview"]["tagloom"][0]["draws"][0]["caption"])
+        flags = ("--json", "--shuffle_tags", "--keep_tags", 1, "--model", model)
+        assert shown[-1] == tagloom("captions", data, *flags).records[0]["caption"]
+    assert len(shown[0]) < len(shown[1])

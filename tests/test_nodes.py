@@ -11,6 +11,7 @@ import torch
 from kit import IMAGE, ROOT, TEMPLATES, template_graph, widget_names, write
 
 from tagloom.engine.errors import TagloomError
+from tagloom.engine.models.flow import blank
 from tagloom.engine.settings import SETTINGS, TrainSettings
 
 HOST_MODULES = ("folder_paths", "comfy", "comfy.utils", "comfy_execution", "comfy_execution.graph", "server")
@@ -212,3 +213,28 @@ for node, inputs in (("TagloomLoadCaptions", dict(folder="text", shuffle_seed=0)
     ).stdout
     for words in ("a cat  [2 tokens]", "-m pip install beautifulsoup4\n", "-m pip install diffusers transformers\n"):
         assert words in out
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [("flux", None, ["t5", "t5"]), ("flux", "sd15", ["clip", "t5"]), ("gone", "flux", ["t5", "clip"])],
+)
+def test_sources_learn_the_tokenizer_of_the_models_they_lead_to(nodes, models, tmp_path, first, second, expected):
+    from tagloom.nodes import wiring
+
+    blank.write_blank_model(tmp_path / "flux", "flux", blank.blank_configs("flux", tiny=True))
+    wiring.folder_paths.get_full_path.side_effect = lambda _, name: str(models.get(name, tmp_path / name))
+    data = write(tmp_path / "data", {"a.png": IMAGE, "a.txt": ", ".join(f"tag number {n}" for n in range(40))})
+    graph = {
+        "a": ("TagloomLoadCaptions", {"folder": str(data), "expected_tokenizer": "left from an earlier queue"}),
+        "b": ("TagloomLoadCaptions", {"folder": str(data)}),
+        "join": ("TagloomJoinCaptions", {"captions": ["a", 0], "more": ["b", 0]}),
+        "first": ("TagloomTrainStep", {"captions": ["join", 0], "checkpoint": first}),
+        "second": ("TagloomTrainStep", {"captions": ["a", 0], "checkpoint": second or ["wired", 0]}),
+    }
+    request = {"prompt": {name: {"class_type": kind, "inputs": given} for name, (kind, given) in graph.items()}}
+    noted = wiring.note_tokenizers(request)["prompt"]
+    for name, tokenizer in zip("ab", expected, strict=True):
+        captions = run(nodes["Token Truncate"], captions=run(nodes["Load Captions"], **noted[name]["inputs"])[0])[0]
+        assert ("tag number 39" in run(nodes["Preview Captions"], captions=captions)[0]) == (tokenizer == "t5")
+        assert ("never seen" in run(nodes["Tag Exposure"], captions=captions)[0]) == (tokenizer == "clip")

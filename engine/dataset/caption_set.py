@@ -40,6 +40,7 @@ class Samples(NamedTuple):
 class CaptionSet:
     dataset: Dataset
     recipe: Recipe
+    expected_tokenizer: str = "clip"  # of the model that it is likely to meet
 
     @classmethod
     def from_settings(
@@ -69,9 +70,10 @@ class CaptionSet:
             examples = tuple(e._replace(caption=caption) for e, caption in zip(examples, captions, strict=True))
         return replace(self.only(examples), recipe=replace(self.recipe, steps=self.recipe.steps[len(rules) :]))
 
-    def counted_by(self, tokenizer: str | None) -> "CaptionSet":
+    def counted_by(self, tokenizer: str | None = None) -> "CaptionSet":
         """For a model with this tokenizer. None is for an unknown model."""
-        return replace(self, recipe=self.recipe.counted_by(tokenizer or self.recipe.limit.counter))
+        tokenizer = tokenizer or self.recipe.limit.tokenizer or self.expected_tokenizer
+        return replace(self, recipe=self.recipe.counted_by(tokenizer))
 
     def accepted(self) -> "CaptionSet":
         return replace(self, dataset=self.dataset.accepted())

@@ -1,0 +1,46 @@
+"""Tells the caption nodes of a queued graph which kind of model they lead to, so that previews count its tokens."""
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import folder_paths
+
+from ..engine.errors import TagloomError
+from ..engine.models.finder import tokenizer_of
+
+# An input, and not a look at the graph while running: the host's cache must see a change of the model.
+EXPECTED: Any = {"expected_tokenizer": "STRING"}
+MODEL_FOLDERS = ("checkpoints", "diffusion_models")
+_SOURCES = ("TagloomLoadCaptions", "TagloomCaptionsFromImages")
+
+
+def checkpoint_path(name: str) -> str:
+    listed = folder_paths.get_full_path(MODEL_FOLDERS[0], name)
+    return listed or folder_paths.get_full_path_or_raise(MODEL_FOLDERS[1], name)
+
+
+def note_tokenizers(request: dict[str, Any]) -> dict[str, Any]:
+    """Captions that lead to models of both kinds, or to none, are counted as for SD."""
+    graph, found = request.get("prompt", {}), defaultdict(set)
+    for node in graph.values():
+        if node.get("class_type") == "TagloomTrainStep" and isinstance(name := node["inputs"].get("checkpoint"), str):
+            with suppress(TagloomError, OSError):  # Train Step says what is wrong with it
+                tokenizer = tokenizer_of(checkpoint_path(name))
+                for earlier in _leading_to(graph, node):
+                    found[earlier].add(tokenizer)
+    for node_id, node in graph.items():
+        if node.get("class_type") in _SOURCES:
+            node["inputs"] |= dict.fromkeys(EXPECTED, found[node_id].pop() if len(found[node_id]) == 1 else "clip")
+    return request
+
+
+def _leading_to(graph: dict[str, Any], node: dict[str, Any]) -> set[str]:
+    """The IDs of the nodes that its captions come through."""
+    earlier, waiting = set(), [node]
+    while waiting:
+        for link in map(waiting.pop().get("inputs", {}).get, ("captions", "more")):
+            if isinstance(link, list) and link[0] in graph and link[0] not in earlier:
+                earlier.add(link[0])
+                waiting.append(graph[link[0]])
+    return earlier
