@@ -147,6 +147,9 @@ def test_exposure_equals_a_count_over_the_preview(tagloom, tmp_path, flags):
     [
         ({"a.txt": f"m, {LONG}"}, [], "Turn on shuffle_tags"),
         ({"a.txt": f"m, {LONG}"}, ["--shuffle_tags", "--max_tokens", 20], "Turn on balanced_order"),
+        ({"a.txt": "m m m m, tag 29, b"}, ["--shuffle_tags", "--max_tokens", 7], "does not fit behind the main"),
+        ({"a.txt": "m, k, tag 29"}, ["--shuffle_tags", "--keep_tags", 1, "--max_tokens", 6], "does not fit behind"),
+        ({"a.txt": "m m m m, b, tag 29"}, ["--max_tokens", 8], "Turn on shuffle_tags"),  # it would just fit
         ({"a.txt": "m, tag 29"}, ["--tag_dropout", 0.9], "Lower tag_dropout"),
         ({"a.txt": "m, tag 29", "a.yaml": "max_caption_length: 3"}, [], "raise max_caption_length"),
         ({"a.txt": f"m, {LONG}"}, ["--shuffle_tags", "--tag_weights", "tag 29: 0"], "Its weight is 0"),

@@ -9,14 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ..captions.draft import Draft, Fate, Role
-from ..captions.lexicon import Ints
+from ..captions.lexicon import BARE, JOINED, Ints
 from ..captions.recipe import Recipe
 from ..errors import TagloomError
 from .caption_set import CaptionSet
 
 RARELY = 0.5
 _SHOWN = 20
-_SUMS = ("seen", "positions", "cut", "dropped_out", "unshuffled", "forbidden", "weightless", "tail", "length")
+_CAUSES = ("unshuffled", "forbidden", "weightless", "tail", "length", "crowded")  # of a cut
+_SUMS = ("seen", "positions", "cut", "dropped_out", *_CAUSES)
 
 
 class TagExposure(NamedTuple):
@@ -35,7 +36,7 @@ class Exposure(NamedTuple):
 
 
 def measure_exposure(captions: CaptionSet, epoch: int, epochs: int) -> Exposure:
-    tally, examples = _Tally(), captions.dataset.examples
+    tally, examples = _Tally(captions.recipe.limit.room), captions.dataset.examples
     draws, shortened = np.zeros(len(examples), np.int64), 0
     for number in range(epoch, epoch + epochs):
         samples = captions.samples(number)
@@ -59,7 +60,8 @@ def measure_exposure(captions: CaptionSet, epoch: int, epochs: int) -> Exposure:
 
 
 class _Tally:
-    def __init__(self) -> None:
+    def __init__(self, room: int) -> None:
+        self._room = room
         self.numbers: dict[str, int] = {}
         self.sums = np.zeros((len(_SUMS), 1024))
         self._owners: list[Ints] = [np.zeros(0, np.int64)]  # an image's row in the high bits, a tag's number in the low
@@ -88,6 +90,7 @@ class _Tally:
             cut & (draft.weights == 0),
             cut & (draft.roles == Role.TAIL),
             cut & draft.over_length[:, None],
+            cut & (_earliest_ends(draft) > self._room),
         )
         for sums, term in zip(self.sums, terms, strict=True):
             sums[numbers] += np.bincount(inverse[first], term[draws, columns], len(pieces))
@@ -105,6 +108,13 @@ class _Tally:
         return pairs >> 32, pairs & (2**32 - 1)
 
 
+def _earliest_ends(draft: Draft) -> Ints:
+    """In tokens: where each tag would end if it stood right behind those that never move."""
+    bare, joined = (draft.lexicon.lengths.take(2 * draft.pieces + form) for form in (BARE, JOINED))
+    fixed = joined * ((draft.roles <= Role.KEPT) & (draft.fates <= Fate.CUT))
+    return np.cumsum(fixed, axis=1) - fixed + bare
+
+
 def _remedy(sums: dict[str, float], draws: float, recipe: Recipe) -> str:
     elsewhere = draws - sums["seen"] - sums["cut"] - sums["dropped_out"]
     if elsewhere > max(sums["cut"], sums["dropped_out"]):
@@ -112,6 +122,8 @@ def _remedy(sums: dict[str, float], draws: float, recipe: Recipe) -> str:
     if sums["dropped_out"] >= sums["cut"]:
         return "Dropout leaves it out. Lower tag_dropout or caption_dropout, or hold it with keep_tags."
     room = "raise max_tokens" if recipe.limit.room < recipe.limit.most else "shorten the captions"
+    if sums["crowded"] > sums["cut"] / 2:
+        return f"It does not fit behind the main prompt and the kept tags. Shorten it or them, or {room}."
     if sums["length"] > sums["cut"] / 2:
         room = "raise max_caption_length in the YAML files"
     for cause, advice in (
