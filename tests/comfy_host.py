@@ -51,6 +51,11 @@ class Comfy:
         self.process.kill()
         self.process.wait()
 
+    def restart(self):
+        self.kill()
+        self.start()
+        self._read = 0
+
     def checkpoint(self, family):
         if not (path := self.base / "models" / "checkpoints" / f"{family}.safetensors").exists():
             write_thin_checkpoint(path, family)

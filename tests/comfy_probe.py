@@ -23,13 +23,21 @@ class Probe:
         sigma = inputs["sigma"] if "sigma" in inputs else model.get_model_object("model_sampling").sigma(inputs["time"])
         sigmas = torch.tensor([sigma, 0])
         euler = samplers.sampler_object("euler")
+        read = {}
+
+        def note(apply, call):
+            read["read"] = call["c"]["c_crossattn"]  # the text as the denoiser gets it
+            return apply(call["input"], call["timestep"], **call["c"])
+
+        (model := model.clone()).set_model_unet_function_wrapper(note)
         denoised = sample.sample_custom(
-            model, inputs["noise"], 1, euler, sigmas, text, text, latents, disable_pbar=True
+            model, inputs["noise"].view_as(latents), 1, euler, sigmas, text, text, latents, disable_pbar=True
         )
         scaled = model.model.process_latent_in
-        results = {"latents": scaled(latents), "denoised": scaled(denoised), "states": text[0][0]}
-        results["pooled"] = text[0][1]["pooled_output"]
-        save_file({name: tensor.float().contiguous() for name, tensor in results.items()}, found)
+        # Anima's VAE makes a film of one frame.
+        results = {name: scaled(t).squeeze(2) for name, t in (("latents", latents), ("denoised", denoised))}
+        results |= read | {"states": text[0][0], "pooled": text[0][1]["pooled_output"]}
+        save_file({name: t.float().contiguous().clone() for name, t in results.items() if t is not None}, found)
         return ()
 
 

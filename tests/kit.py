@@ -188,3 +188,7 @@ def browser_page(address, width=1366, height=900):
         page.goto(address)
         yield page
         browser.close()
+
+
+def gap(first, second):
+    return ((first - second).norm() / second.norm()).item()

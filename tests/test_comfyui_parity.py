@@ -1,20 +1,14 @@
 """Our latents, text conditioning and predictions against ComfyUI's own, on the same checkpoint."""
 
-import shutil
-from unittest.mock import Mock
-
 import pytest
 import torch
-from comfy_host import NEEDS_HOST, chain
+from comfy_host import NEEDS_HOST
 from diffusers import DDPMScheduler
-from flow_files import separate_files
-from kit import loaded, tokens, write
+from kit import gap, loaded, tokens
 from safetensors.torch import load_file, save_file
 
 from tagloom.engine.captions.caption import parse_caption
-from tagloom.engine.models.flow import blank as flow
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.loop import load
 from tagloom.engine.training.lora_network import LoraNetwork
 from tagloom.engine.training.objectives import make_objective
 
@@ -22,10 +16,6 @@ pytestmark = [pytest.mark.comfyui, NEEDS_HOST]
 CPU, TIME = torch.device("cpu"), 600
 SHORT, LONG = "a photo of a tram, red livery, ^_^, 1girl", ", ".join(f"tag number {n}" for n in range(25))
 LORA = {"rank": 4, "alpha": 1.5}
-
-
-def gap(first, second):
-    return ((first - second).norm() / second.norm()).item()
 
 
 @pytest.mark.parametrize(
@@ -97,50 +87,3 @@ def test_the_host_computes_what_we_train(comfy, tmp_path, family, settings):
         assert family != "sdxl" or gap(text["pooled"][number], host["pooled"][0]) < tolerance
         assert gap(ours[number], theirs[0]) < tolerance
         assert gap(ours[number - 1], theirs[0]) > 10 * gap(ours[number], theirs[0])  # another caption would show
-
-
-def test_the_host_takes_every_key_of_a_flux_lora_and_predicts_the_same(comfy, tmp_path, data):
-    """With one block of each kind at full width. The host's T5 has a fixed depth, so it is given our text states."""
-    configs, models = flow.blank_configs("flux", tiny=False), comfy.base / "models"
-    configs["transformer"] |= {"num_layers": 1, "num_single_layers": 1}
-    configs["text_encoder_2"]["num_layers"] = 1
-    flow.write_blank_model(tmp_path / "flux", "flux", configs, torch.bfloat16)
-    files = separate_files("flux", tmp_path / "flux", tmp_path)
-    t5 = {key: tensor.clone() for key, tensor in load_file(files["text_encoder_file"]).items()}
-    telltale = "encoder.block.{}.layer.1.DenseReluDense.wi_1.weight".format  # by which the host knows T5-XXL
-    save_file(t5 | {telltale(23): t5[telltale(0)].clone()}, files["text_encoder_file"])
-    for path, folder in zip(files.values(), ("diffusion_models", "vae", "text_encoders", "text_encoders"), strict=True):
-        path.rename(models / folder / path.name)
-    shutil.rmtree(tmp_path / "flux")
-    graph = chain(data, "flux", steps=2, resolution=128, learning_rate=3e-3, rank=4, alpha=2)
-    parts = {name: path.name for name, path in files.items() if name != "model"}
-    graph["samples"] = ("TagloomSampleSettings", {"samples": "off", "settings": ["parts", 0]})
-    graph["parts"] = ("TagloomFLUXandAnimaSettings", parts)
-    graph["load"][1]["folder"] = str(write(tmp_path / "data", {"a cat.png": (128, 128)}))
-    graph["train"][1]["checkpoint"] = "model.safetensors"
-    comfy.run(graph)
-
-    run = comfy.run_named("flux")
-    trainer = load(run.job(), run.latest_state(), Mock())[0]
-    text = {"states": torch.randn(1, 8, 4096), "pooled": torch.randn(1, 768), "guidance": torch.ones(1)}
-    given = {"pixels": torch.rand(1, 32, 48, 3), "noise": torch.randn(1, 16, 4, 6), "sigma": torch.tensor(0.625)}
-    save_file(given | text, tmp_path / "given")
-    for strength in (0, 1):
-        graph[f"own{strength}"] = ("TagloomLoadState", {"state": ["train", 0], "strength": strength})
-        wires = {"model": [f"own{strength}", 0], "vae": [f"own{strength}", 2]}
-        graph[f"probe{strength}"] = (
-            "Probe",
-            wires | {"given": str(tmp_path / "given"), "found": str(tmp_path / str(strength))},
-        )
-    comfy.complaints()
-    comfy.run(graph)
-    assert [line for line in comfy.complaints() if "clip missing" not in line] == []
-    comfy.forget()
-    plain, host = (load_file(tmp_path / name) for name in "01")
-    with trainer.evaluating():
-        latents, _ = trainer.model.load_autoencoder(CPU).encode(given["pixels"].permute(0, 3, 1, 2) * 2 - 1)
-        noisy = host["latents"].lerp(given["noise"], 0.625)
-        ours = trainer.predict(noisy, given["sigma"][None], text, None)
-    assert gap(latents, host["latents"]) < 1e-3
-    with_lora, without = (gap(ours, (noisy - found["denoised"]) / 0.625) for found in (host, plain))
-    assert with_lora < min(0.02, without / 10)

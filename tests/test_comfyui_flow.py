@@ -1,0 +1,110 @@
+"""FLUX.1 and Anima, trained through the nodes from separate files, against ComfyUI's own implementations."""
+
+import shutil
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import torch
+from comfy_host import HOST, NEEDS_HOST, chain
+from flow_files import separate_files
+from kit import gap, write
+from safetensors.torch import load_file, save_file
+
+from tagloom.engine.models.flow import blank
+from tagloom.engine.training.loop import load
+
+pytestmark = NEEDS_HOST
+SIGMA = 0.625
+FOLDERS = {"model": "diffusion_models", "vae_file": "vae"}
+
+
+def host_files(comfy, folder, family, configs):
+    blank.write_blank_model(folder / family, family, configs, torch.bfloat16)
+    files = separate_files(family, folder / family, folder)
+    shutil.rmtree(folder / family)
+    return {
+        name: path.rename(comfy.base / "models" / FOLDERS.get(name, "text_encoders") / f"{family}-{path.name}")
+        for name, path in files.items()
+    }
+
+
+def trained_graph(comfy, folder, family, files, caption):
+    data = write(folder / "data", {"a.png": (128, 128), "a.txt": caption})
+    graph = chain(data, family, steps=2, resolution=128, learning_rate=3e-3, rank=4, alpha=2)
+    graph["cut"][1]["max_tokens"] = 0
+    graph["samples"] = ("TagloomSampleSettings", {"samples": "off", "settings": ["parts", 0]})
+    graph["parts"] = ("TagloomFLUXandAnimaSettings", {name: f.name for name, f in files.items() if name != "model"})
+    graph["train"][1]["checkpoint"] = files["model"].name
+    comfy.forget()
+    comfy.run(graph)
+    return graph
+
+
+def probed(comfy, folder, graph, strength, prompt=None):
+    """What the host makes of the file `given`, with the LoRA at that strength."""
+    files = {"given": str(folder / "given"), "found": str(folder / f"found-{strength}")}
+    graph = graph | {
+        "own": ("TagloomLoadState", {"state": ["train", 0], "strength": strength}),
+        "probe": ("Probe", {"model": ["own", 0], "vae": ["own", 2]} | files),
+    }
+    if prompt:
+        graph["text"] = ("CLIPTextEncode", {"clip": ["own", 1], "text": prompt})
+        graph["probe"][1]["text"] = ["text", 0]
+    comfy.complaints()
+    comfy.run(graph)
+    assert [line for line in comfy.complaints() if "clip missing" not in line] == []
+    comfy.forget()
+    return load_file(files["found"])
+
+
+def drawn_inputs():
+    torch.manual_seed(0)
+    return {"pixels": torch.rand(1, 32, 48, 3), "noise": torch.randn(1, 16, 4, 6), "sigma": torch.tensor(SIGMA)}
+
+
+def assert_agree(trainer, given, text, host, plain):
+    with trainer.evaluating():
+        autoencoder = trainer.model.load_autoencoder(torch.device("cpu"))
+        latents, _ = autoencoder.encode(given["pixels"].permute(0, 3, 1, 2) * 2 - 1)
+        noisy = host["latents"].lerp(given["noise"], SIGMA)
+        ours = trainer.predict(noisy, given["sigma"][None], text, None)
+    assert gap(latents, host["latents"]) < 1e-3
+    with_lora, without = (gap(ours, (noisy - found["denoised"]) / SIGMA) for found in (host, plain))
+    assert with_lora < min(0.02, without / 10)
+
+
+@pytest.mark.comfyui
+def test_the_host_takes_every_key_of_a_flux_lora_and_predicts_the_same(comfy, tmp_path):
+    """With one block of each kind at full width. The host's T5 has a fixed depth, so it is given our text states."""
+    configs = blank.blank_configs("flux", tiny=False)
+    configs["transformer"] |= {"num_layers": 1, "num_single_layers": 1}
+    configs["text_encoder_2"]["num_layers"] = 1
+    files = host_files(comfy, tmp_path, "flux", configs)
+    t5 = {key: tensor.clone() for key, tensor in load_file(files["text_encoder_file"]).items()}
+    telltale = "encoder.block.{}.layer.1.DenseReluDense.wi_1.weight".format  # by which the host knows T5-XXL
+    save_file(t5 | {telltale(23): t5[telltale(0)].clone()}, files["text_encoder_file"])
+    graph, given = trained_graph(comfy, tmp_path, "flux", files, "a cat"), drawn_inputs()
+    text = {"states": torch.randn(1, 8, 4096), "pooled": torch.randn(1, 768), "guidance": torch.ones(1)}
+    save_file(given | text, tmp_path / "given")
+    plain, host = (probed(comfy, tmp_path, graph, strength) for strength in (0, 1))
+    run = comfy.run_named("flux")
+    assert_agree(load(run.job(), run.latest_state(), Mock())[0], given, text, host, plain)
+
+
+@pytest.mark.anima
+@pytest.mark.skipif(not Path(HOST or "", "comfy", "ldm", "anima").is_dir(), reason="needs a ComfyUI that has Anima")
+def test_the_host_takes_every_key_of_an_anima_lora_and_predicts_the_same_from_a_caption(comfy, tmp_path):
+    """At full size, which the host fixes. It runs within 24 GB of RAM."""
+    caption = "a photo of a tram, ^_^ Café 猫"
+    files = host_files(comfy, tmp_path, "anima", blank.blank_configs("anima", tiny=False))
+    graph, given = trained_graph(comfy, tmp_path, "anima", files, caption), drawn_inputs()
+    save_file(given, tmp_path / "given")
+    plain, host = (probed(comfy, tmp_path, graph, strength, caption) for strength in (0, 1))
+    comfy.restart()  # it keeps memory that it has freed
+    job = (run := comfy.run_named("anima")).job()
+    trainer = load(job, run.latest_state(), Mock())[0]
+    with trainer.evaluating():
+        text = trainer.encode(trainer.model.tokenize(job.captions.preview(), torch.zeros(1)))
+    assert gap(text["states"], host["read"]) < 1e-3
+    assert_agree(trainer, given, text, host, plain)
