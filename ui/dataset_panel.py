@@ -34,6 +34,7 @@ class DatasetPanel:
                 form.add("paging", gr.HTML)
                 form.add("gallery", gr.Gallery, show_label=False, columns=6, object_fit="contain", allow_preview=False)
                 form.add("rows", gr.State, [])
+                form.add("tiled", gr.State)  # what the gallery holds, so that it is not sent again
             with gr.Column(scale=1):
                 form.add("report", gr.HTML, markup.message(
                     "Type the path of your image folder above and press Load, or try the demo.\n\n"
@@ -46,8 +47,8 @@ class DatasetPanel:
 
     def wire(self) -> list[dict[str, Any]]:
         """Returns the calls that show it anew."""
-        form, inputs = self._form, [*SETTINGS, "find", "problem", "page"]
-        gallery = form.call(self.gallery, inputs, "gallery rows paging")
+        form, inputs = self._form, [*SETTINGS, "find", "problem", "page", "tiled"]
+        gallery = form.call(self.gallery, inputs, "gallery tiled rows paging")
         form.on_change(["find", "problem", "page"], gallery)
         return [gallery, form.call(self._report, SETTINGS, "report"), gallery]  # crops are known after the check
 
@@ -72,12 +73,14 @@ class DatasetPanel:
             pages = max(1, -(-len(rows) // _PAGE_SIZE))
             page = min(max(_PAGE.parse(values.get("page", 1)), 1), pages)
         except (TagloomError, OSError):  # the report says why
-            return {"gallery": [], "rows": [], "paging": ""}
+            return {"gallery": [], "tiled": None, "rows": [], "paging": ""}
         shown = rows[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
         words = f"{len(rows)} of {len(examples)} images, page {page} of {pages}."
         hint = " Click one to see its caption. What is dimmed is cropped off." * bool(rows)
-        tiles = _tiles((examples[row], check.framing_of(examples[row].path) if check else None) for row in shown)
-        return {"gallery": tiles, "rows": shown, "paging": markup.message(words + hint)}
+        pairs = [(examples[row], check.framing_of(examples[row].path) if check else None) for row in shown]
+        tiled = self._library.loads, [(example.path, example.name, framing) for example, framing in pairs]
+        tiles = {"gallery": _tiles(pairs), "tiled": tiled} if values.get("tiled") != tiled else {}
+        return tiles | {"rows": shown, "paging": markup.message(words + hint)}
 
 
 def _tiles(pairs: Iterable[tuple[Example, Framing | None]]) -> list[tuple[Image.Image, str]]:

@@ -34,12 +34,13 @@ class Library:
         self._pictures: dict[bool, Memory] = {}
         self._checked: tuple[Dataset, object, Check] | None = None
         self._checking = threading.Lock()
+        self.loads = 0
 
     def forget(self, pictures: bool) -> None:
         self._read.cache_clear()
         self._checked = None
         if pictures:
-            self._pictures = {}
+            self._pictures, self.loads = {}, self.loads + 1
             self._peek.cache_clear()
 
     def captions(self, values: Values) -> CaptionSet:
