@@ -4,10 +4,8 @@ from typing import Any
 
 import folder_paths
 from comfy import sd, utils
-from safetensors import safe_open
 
-from ..engine.models.checkpoint import Checkpoint
-from ..engine.runs.history import History
+from ..engine.models.checkpoint import Checkpoint, tensors_within
 from ..engine.runs.run import State
 from .inputs import STATE, Inputs, Node
 
@@ -28,7 +26,7 @@ class ApplyState(Node):
         return {"required": _STATE_INPUT | base | _STRENGTH}
 
     def run(self, state: State, model: Any, clip: Any, strength: float) -> tuple[Any, Any]:
-        path, settings = str(History.read(state.run).save_of(state.step)), state.run.settings()
+        path, settings = str(state.run.save_of(state.step)), state.run.settings()
         if settings.mode == "lora":
             return sd.load_lora_for_models(model, clip, utils.load_torch_file(path, safe_load=True), strength, strength)
         trained: Any = _load(path) if state.run.checkpoint().is_whole else (sd.load_diffusion_model(path),)
@@ -59,7 +57,7 @@ class LoadState(Node):
     def run(self, state: State, strength: float) -> tuple[Any, ...]:
         job = state.run.job()
         checkpoint, replaced = job.checkpoint, job.settings.mode == "full" and strength == 1  # no need to hold two
-        path = str(History.read(state.run).save_of(state.step)) if replaced else checkpoint.path
+        path = str(state.run.save_of(state.step)) if replaced else checkpoint.path
         model, clip, vae = _load(path) if checkpoint.is_whole else _load_parts(path, checkpoint)
         if not replaced:
             model, clip = ApplyState().run(state, model, clip, strength)
@@ -75,10 +73,7 @@ def _load_parts(path: str, checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
 
     def weights(part: str) -> dict[str, Any]:
         file, prefix = checkpoint.places[part]
-        if file != checkpoint.path:
-            return utils.load_torch_file(file, safe_load=True)
-        with safe_open(file, "pt") as stored:
-            return {key.removeprefix(prefix): stored.get_tensor(key) for key in stored.keys() if key.startswith(prefix)}  # noqa: SIM118
+        return tensors_within(file, prefix) if file == checkpoint.path else utils.load_torch_file(file, safe_load=True)
 
     encoders = [weights(part) for part in checkpoint.places if part.startswith("text_encoder")]
     kind = getattr(sd.CLIPType, checkpoint.family.upper(), sd.CLIPType.STABLE_DIFFUSION)

@@ -54,7 +54,7 @@ def test_held_out_images_are_never_trained_and_give_the_best_save(tagloom, tmp_p
     trained = {json.loads(line)["image"] for line in run.caption_log.read_text().splitlines()}
     assert (len(held), len(trained), trained & {example.name for example in held}) == (2, 10, set())
     losses = history.progress.validation
-    assert str(history.saves()[min((5, 10, 15, 20), key=losses.get)]) in result.out.splitlines()[-1]
+    assert str(history.run.saves()[min((5, 10, 15, 20), key=losses.get)]) in result.out.splitlines()[-1]
     assert not make_job(data, models["sd15"]).held_out
 
 

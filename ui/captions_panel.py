@@ -1,7 +1,7 @@
 """One image's caption as training will use it, epoch by epoch, and each tag's chance of being seen."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import gradio as gr
 
@@ -12,13 +12,22 @@ from ..engine.dataset.views import own_exposure, show_draw, thumbnail, typed_cap
 from ..engine.errors import TagloomError
 from ..engine.settings import CAPTION_GROUPS, DatasetSettings, Setting, schema
 from ..engine.settings.captions import RECIPE_GROUPS, RuleSettings
+from ..engine.settings.config import EPOCH
 from . import markup
 from .editor import Editor, selected
 from .library import Library, Values
 from .widgets import Form
 
-_EPOCH, _EPOCHS = Setting("The epoch", int, 0, "", 0, 10**12), Setting("Epochs shown", int, 3, "", 1, 12)
+_EPOCHS = Setting("Epochs shown", int, 3, "", 1, 12)
 _COUNTED_DRAWS, _TAGS_SHOWN = 20_000, 25
+
+
+class CaptionCalls(NamedTuple):
+    """The calls that show the panel's parts anew."""
+
+    preview: dict[str, Any]
+    editor: dict[str, Any]
+    exposure: dict[str, Any]
 
 
 class CaptionsPanel:
@@ -52,8 +61,7 @@ class CaptionsPanel:
                     form.add("chances", gr.HTML)
                     form.add("exposure", gr.HTML)
 
-    def wire(self) -> list[dict[str, Any]]:
-        """Returns the calls that show it anew."""
+    def wire(self) -> CaptionCalls:
         form, settings = self._form, [*schema(*CAPTION_GROUPS), "model"]
         preview = form.call(self.preview, [*settings, "image", "epoch", "shown", "scratch"], "preview chances tried")
         exposure = form.call(self._exposure, settings, "exposure")
@@ -63,7 +71,7 @@ class CaptionsPanel:
         form.on_change(["image"], preview, reload)
         for name, step in (("previous", -1), ("next", 1)):
             form[name].click(**form.call(partial(self._turn, step), [*settings, "image"], "image"))
-        return [preview, reload, exposure]
+        return CaptionCalls(preview, reload, exposure)
 
     def preview(self, values: Values) -> dict[str, Any]:
         def of_image() -> str:
@@ -83,16 +91,17 @@ class CaptionsPanel:
         return {"preview": markup.attempt(of_image)} | answer
 
     def _exposure(self, values: Values) -> dict[str, Any]:
-        def render() -> str:
+        try:
             captions = self._library.captions(values)
-            found = measure_exposure(
-                captions, 0, min(int(_COUNTED_DRAWS // max(captions.multiplies.sum(), 1)) or 1, 50)
-            )
-            verdict = markup.message("\n".join(exposure_verdict(found)))
-            return f"<h3>In the dataset, rarest first</h3>{verdict}{markup.exposure(found.tags[:_TAGS_SHOWN], True)}"
-
-        shown = markup.attempt(render)
-        return {"exposure": shown if shown.startswith("<h3>") else ""}  # the preview shows the error
+            epochs = min(int(_COUNTED_DRAWS // max(captions.multiplies.sum(), 1)) or 1, 50)
+            found = measure_exposure(captions, 0, epochs)
+        except (TagloomError, OSError):  # the preview says why
+            return {"exposure": ""}
+        verdict, chart = (
+            markup.message("\n".join(exposure_verdict(found))),
+            markup.exposure(found.tags[:_TAGS_SHOWN], True),
+        )
+        return {"exposure": f"<h3>In the dataset, rarest first</h3>{verdict}{chart}"}
 
     def _turn(self, step: int, values: Values) -> dict[str, Any]:
         try:
@@ -103,7 +112,7 @@ class CaptionsPanel:
 
 
 def _draws(captions: CaptionSet, row: int, values: Values) -> str:
-    first, count = _EPOCH.parse(values.get("epoch", 0)), _EPOCHS.parse(values.get("shown", 3))
+    first, count = EPOCH.parse(values.get("epoch", 0)), _EPOCHS.parse(values.get("shown", 3))
     return "".join(markup.draw(show_draw(captions, row, epoch)) for epoch in range(first, first + count))
 
 

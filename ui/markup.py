@@ -80,7 +80,7 @@ def curves(history: History) -> str:
 
 def samples(history: History) -> str:
     """A column for each step, so that one prompt's pictures stand in a row."""
-    rounds, saves, best = history.samples(), history.saves(), history.best_step()
+    rounds, saves, best = history.samples(), history.run.saves(), history.best_step()
     spaced = list(rounds)[:: len(rounds) // _MOST_ROUNDS + 1]
     steps = [step for step in rounds if step in (*spaced, best, max(rounds))]
 

@@ -60,7 +60,7 @@ class RunsPanel:
     def _show(self, values: Values) -> dict[str, Any]:
         try:
             history = History.read(run := self._run(values))
-            header, saves, best = run.header(), history.saves(), history.best_step()
+            header, saves, best = run.header(), run.saves(), history.best_step()
             recipe = {name: value for step in header["recipe"]["steps"] for name, value in step.items()}
             recorded = config_text(recipe | {"seed": header["recipe"]["seed"]} | asdict(run.settings()))
             view = markup.message(history.describe()) + markup.curves(history) + markup.samples(history)
@@ -97,6 +97,6 @@ class RunsPanel:
             run, steps = self._run(values), [word for word in str(values.get("model_step")).split() if word.isdecimal()]
             if not steps:
                 raise TagloomError("Pick a save.")
-            return markup.message(send(self._host, run, History.read(run).save_of(int(steps[0]))), "done")
+            return markup.message(send(self._host, run, run.save_of(int(steps[0]))), "done")
 
         return {"sent": markup.attempt(render)}

@@ -44,8 +44,8 @@ def build_tab(host: Host) -> gr.Blocks:
 
         of_dataset, of_captions = dataset.wire(), captions.wire()
         forget = form.call(lambda values: _forget(library, values), ["data"], "report")
-        of_train = train.wire(forget, *of_captions, *of_dataset)
-        everything = (*of_captions[:2], *of_dataset, of_train[0], of_captions[2])
+        length, status = train.wire(forget, *of_captions, *of_dataset)
+        everything = (of_captions.preview, of_captions.editor, *of_dataset, length, of_captions.exposure)
         for trigger in (form["load"].click, form["data"].submit):
             in_turn(trigger(**forget), *everything)
         demo = form.call(lambda _: _demo(library), [], "data model shuffle_tags report")
@@ -53,8 +53,8 @@ def build_tab(host: Host) -> gr.Blocks:
         in_turn(form["demo"].click(**waiting), demo, *everything)
         for tab, (first, *others) in (
             (dataset_tab, of_dataset),
-            (captions_tab, of_captions[::2]),  # not the editor, which may hold unsaved work
-            (train_tab, of_train),
+            (captions_tab, (of_captions.preview, of_captions.exposure)),  # the editor may hold unsaved work
+            (train_tab, (length, status)),
             (runs_tab, runs.wire()),
         ):
             in_turn(tab.select(**first), *others)

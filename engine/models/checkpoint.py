@@ -89,6 +89,12 @@ def within(shapes: Shapes, prefix: str) -> Shapes:
     return {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
 
 
+def tensors_within(path: str, prefix: str) -> dict[str, Any]:
+    """Unlike the rest of this module, it reads weights, and needs torch."""
+    with safe_open(path, "pt") as file:
+        return {key: file.get_tensor(prefix + key) for key in within(read_header(Path(path))[0], prefix)}
+
+
 def count_keys(shapes: Shapes, key: Callable[[int], str]) -> int:
     return next(number for number in count() if key(number) not in shapes)
 

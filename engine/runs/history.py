@@ -1,9 +1,8 @@
-"""What a run has made so far: its curves, samples and saves."""
+"""What a run has made so far: its curves, its samples and its best save."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import TagloomError
 from .events import EventReader, Progress
 from .run import Run
 
@@ -30,19 +29,6 @@ class History:
         start = self.run.start()
         return [*(History.read(start.run).chain() if start and start.run.exists() else []), self]
 
-    def saves(self) -> dict[int, Path]:
-        """By step, with the result."""
-        named = {path.stem.rpartition("-")[2]: path for path in self.run.folder.glob("saves/*.safetensors")}
-        saves = {int(step): path for step, path in named.items() if step.isdecimal()}
-        if self.run.result.exists():
-            saves[self.run.header()["last_step"]] = self.run.result
-        return dict(sorted(saves.items()))
-
-    def save_of(self, step: int) -> Path:
-        if step not in (saves := self.saves()):
-            raise TagloomError(f"the model of step {step} is gone", "Put it back, or train again.", self.run.folder)
-        return saves[step]
-
     def samples(self) -> dict[int, list[Path]]:
         found: dict[int, list[Path]] = {}
         for step, number in sorted(self.progress.samples):
@@ -53,11 +39,11 @@ class History:
     def best_step(self) -> int | None:
         """Of the save with the lowest validation loss."""
         losses = self.progress.validation
-        return min(losses.keys() & self.saves().keys(), key=losses.__getitem__, default=None)
+        return min(losses.keys() & self.run.saves().keys(), key=losses.__getitem__, default=None)
 
     def describe_best(self) -> list[str]:
         best = self.best_step()
-        return [f"The lowest validation loss was at step {best}: {self.saves()[best]}"] if best else []
+        return [f"The lowest validation loss was at step {best}: {self.run.saves()[best]}"] if best else []
 
 
 def runs_in(folder: Path) -> dict[str, Run]:

@@ -88,6 +88,19 @@ class Run:
         folders = (path for path in self.folder.glob("states/step-*") if path.name.removeprefix("step-").isdecimal())
         return sorted(map(State, folders), key=lambda state: state.step)
 
+    def saves(self) -> dict[int, Path]:
+        """By step, with the result."""
+        named = {path.stem.rpartition("-")[2]: path for path in self.folder.glob("saves/*.safetensors")}
+        saves = {int(step): path for step, path in named.items() if step.isdecimal()}
+        if self.result.exists():
+            saves[self.header()["last_step"]] = self.result
+        return dict(sorted(saves.items()))
+
+    def save_of(self, step: int) -> Path:
+        if step not in (saves := self.saves()):
+            raise TagloomError(f"the model of step {step} is gone", "Put it back, or train again.", self.folder)
+        return saves[step]
+
     def latest_state(self) -> State | None:
         """Where training goes on from: this run's last state, else the one that it continues."""
         return [self.start(), *self.states()][-1]

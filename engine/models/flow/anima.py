@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn import functional
@@ -14,7 +13,7 @@ from ...captions.tokenizer import qwen_tokenizer
 from ...errors import TagloomError
 from ...settings import TrainSettings
 from ...settings.captions import T5_TOKENS
-from ..checkpoint import Checkpoint, renamed
+from ..checkpoint import Checkpoint, renamed, tensors_within
 from .model import FlowModel, Place
 
 try:
@@ -98,9 +97,8 @@ class Anima(FlowModel):
         if part != "vae" or part not in self.checkpoint.places:
             return super().read(part, expected)
         path, prefix = self.checkpoint.places[part]
-        with safe_open(path, "pt") as file:
-            stored = {key.removeprefix(prefix): file.get_tensor(key) for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118
-        if lacking := expected.keys() - (converted := convert_wan_vae_to_diffusers(stored)).keys():
+        converted = convert_wan_vae_to_diffusers(tensors_within(path, prefix))
+        if lacking := expected.keys() - converted.keys():
             raise TagloomError(f"lacks {min(lacking)}", "Set vae_file to Qwen-Image's VAE.", path)
         return ((name, converted[name]) for name in expected)
 

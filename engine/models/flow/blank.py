@@ -12,7 +12,7 @@ from ...captions.tokenizer import bundled, qwen_vocabulary
 from ..checkpoint import Config
 from ..sd.blank import write_merges, write_tokenizer
 from ..sd.variants import clip_config, vae_config
-from .layout import CLIP_L
+from .layout import CLIP_L, FLUX_VAE
 
 _CLASSES = {
     "flux": {
@@ -44,10 +44,9 @@ def blank_configs(family: str, tiny: bool) -> dict[str, Config]:
         )
         t5 = sized(d_model=(4096, 16), d_ff=(10240, 32), d_kv=(64, 8), num_heads=(64, 2), num_layers=(24, 1))
         vae = vae_config("sd15", (32,) * 4, 1) if tiny else vae_config("sd15", (128, 256, 512, 512), 2)
-        vae |= {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159}
         return {
             "transformer": flux | {"in_channels": 64, "guidance_embeds": True},
-            "vae": vae | {"use_quant_conv": False, "use_post_quant_conv": False},
+            "vae": vae | FLUX_VAE,
             "text_encoder": clip_config(CLIP_L, *((32, 2, 64) if tiny else (768, 12, 3072))),
             "text_encoder_2": t5 | {"vocab_size": 32128, "feed_forward_proj": "gated-gelu"},
         }

@@ -14,6 +14,13 @@ from ..sd.layout import sized_clip, sized_vae
 from ..sd.variants import Encoder
 
 CLIP_L = Encoder("text_encoder", "", "", pooled=True)
+FLUX_VAE: Config = {  # where it differs from Stable Diffusion's
+    "latent_channels": 16,
+    "scaling_factor": 0.3611,
+    "shift_factor": 0.1159,
+    "use_quant_conv": False,
+    "use_post_quant_conv": False,
+}
 _CLASSES = {"FluxTransformer2DModel": "flux", "CosmosTransformer3DModel": "anima"}
 _ONLY_FOR_SD = (
     "train_text_encoder",
@@ -44,8 +51,7 @@ def _flux(shapes: Shapes) -> Config:
 def _flux_vae(shapes: Shapes) -> Config:
     if shapes["decoder.conv_in.weight"][1] != 16:
         raise KeyError("vae")
-    own = {"latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159}
-    return sized_vae("sd15", shapes) | own | {"use_quant_conv": False, "use_post_quant_conv": False}
+    return sized_vae("sd15", shapes) | FLUX_VAE
 
 
 def _t5(shapes: Shapes) -> Config:
