@@ -42,8 +42,7 @@ def tune(trainer: Trainer, job: Job, like: Batch, done: int) -> Iterator[str]:
             block.forward = trainer.hardware.compiled(block.forward)
         if number in checkpointed:
             checkpoint_block(block)
-    if settings.mode == "lora":  # a full fine-tune cannot spare the memory
-        trainer.hardware.keep_freed_memory()
+    trainer.hardware.keep_freed_memory()
     wanted = spare > _BESIDE_GRAPHS if settings.cuda_graphs is None else settings.cuda_graphs
     if wanted and settings.mode == "lora" and trainer.hardware.device.type == "cuda":
         shapes = pass_shapes(trainer, job, done)
