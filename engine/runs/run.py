@@ -20,7 +20,7 @@ from ..settings import TrainSettings
 from ..settings.presets import complete
 from .job import Job
 
-FORMAT = 2  # 1 lacks later settings and sources.json, and opens as it is
+FORMAT = 2  # 1 lacks later settings, sources.json and split states, and opens as it is
 
 
 @dataclass(frozen=True)

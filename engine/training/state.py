@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from .optimizers import STATE_BYTES, read_state, write_state
 from .sharding import laid_out_like, whole
 from .step import Trainer
 
+# safetensors holds a copy of a whole file in RAM while it writes, and SDXL's moments are 20 GB.
+PIECE_BYTES = 1 << 29
+
 
 def save_state(trainer: Trainer, state: State, details: dict[str, Any]) -> None:
     """Every process must call it."""
@@ -23,14 +27,13 @@ def save_state(trainer: Trainer, state: State, details: dict[str, Any]) -> None:
     }
     if not all(weight.isfinite().all() for weights in files.values() for weight in weights.values()):
         raise diverged(state.step)
-    files["optimizer.safetensors"], numbers = read_state(trainer.updater.owners)
+    files["optimizer"], numbers = read_state(trainer.updater.owners)
     if not trainer.hardware.team.leads:
         return
     with publishing(state.folder) as scratch:
         scratch.mkdir()
-        for name, tensors in files.items():
-            save_file(tensors, scratch / name)
-        stored = details | {"scaler": trainer.updater.scaler.state_dict(), "optimizer": numbers}
+        pieces = {name: _write_pieces(tensors, scratch, name) for name, tensors in files.items()}
+        stored = details | {"pieces": pieces, "scaler": trainer.updater.scaler.state_dict(), "optimizer": numbers}
         (scratch / "state.json").write_text(json.dumps(stored), encoding="utf-8")
 
 
@@ -41,10 +44,10 @@ def load_state(trainer: Trainer, state: State) -> dict[str, Any]:
     try:
         stored = json.loads((state.folder / "state.json").read_bytes())
         for name, weights in _weights(trainer).items():
-            saved = load_file(state.folder / name)
+            saved = _read_pieces(state.folder, name, stored)
             for key, weight in weights.items():
                 weight.data.copy_(laid_out_like(weight, saved[key]))
-        moments = load_file(state.folder / "optimizer.safetensors")
+        moments = _read_pieces(state.folder, "optimizer", stored)
     except (OSError, ValueError, KeyError, SafetensorError):
         raise TagloomError("damaged", "Remove this folder to go on from the state before it.", state.folder) from None
     write_state(trainer.updater.owners, moments | stored.get("optimizer", {}))
@@ -54,8 +57,30 @@ def load_state(trainer: Trainer, state: State) -> dict[str, Any]:
 
 
 def _weights(trainer: Trainer) -> dict[str, Mapping[str, torch.Tensor]]:
-    files = {"weights.safetensors": trainer.adapter.parameters, "average.safetensors": trainer.average.weights}
+    files = {"weights": trainer.adapter.parameters, "average": trainer.average.weights}
     return {name: weights for name, weights in files.items() if weights}  # type: ignore[misc]
+
+
+def _write_pieces(tensors: dict[str, torch.Tensor], folder: Path, name: str) -> int:
+    pieces: list[dict[str, torch.Tensor]] = [{}]
+    size = 0
+    for key, tensor in tensors.items():
+        if size >= PIECE_BYTES:
+            pieces, size = [*pieces, {}], 0
+        pieces[-1][key] = tensor
+        size += tensor.numel() * tensor.element_size()
+    for number, piece in enumerate(pieces):
+        save_file(piece, _piece_path(folder, name, number))
+    return len(pieces)
+
+
+def _read_pieces(folder: Path, name: str, stored: dict[str, Any]) -> dict[str, torch.Tensor]:
+    paths = (_piece_path(folder, name, number) for number in range(stored.get("pieces", {}).get(name, 1)))
+    return {key: tensor for path in paths for key, tensor in load_file(path).items()}
+
+
+def _piece_path(folder: Path, name: str, number: int) -> Path:
+    return folder / (f"{name}-{number + 1}.safetensors" if number else f"{name}.safetensors")
 
 
 def state_bytes(trainer: Trainer) -> int:
