@@ -95,5 +95,11 @@ def _is_within(path: Path, roots: list[Path]) -> bool:
     return any(path.is_relative_to(root) and path.resolve().is_relative_to(root.resolve()) for root in roots)
 
 
+def _tabs() -> list[tuple[object, str, str]]:
+    if shared.opts.temp_dir:  # the gallery's pictures go there, and Neo's default one may not exist
+        os.makedirs(shared.opts.temp_dir, exist_ok=True)
+    return [(build_tab(Webui()), "Tagloom", "tagloom")]
+
+
 def add_tab() -> None:
-    script_callbacks.on_ui_tabs(lambda: [(build_tab(Webui()), "Tagloom", "tagloom")])
+    script_callbacks.on_ui_tabs(_tabs)
