@@ -15,13 +15,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tab_driver
+from flow_files import separate_files
 from kit import BROWSER, IMAGE, ROOT, browser_page, free_port, listening, wait_for, write, write_thin_checkpoint
 from PIL import Image
 from playwright.sync_api import expect
 from safetensors import safe_open
 
+from tagloom.engine.models.flow import blank
+
 HOST, PYTHON = os.environ.get("WEBUI_DIR"), os.environ.get("WEBUI_PYTHON", sys.executable)
 pytestmark = [pytest.mark.webui, pytest.mark.skipif(not HOST, reason="set WEBUI_DIR to an A1111 or Forge checkout")]
+
+FLUX_FILES = {
+    "model": "Stable-diffusion/tiny_flux.safetensors",
+    "text_encoder_file": "text_encoder/t5.safetensors",
+    "clip_file": "text_encoder/clip.safetensors",
+    "vae_file": "VAE/ae.safetensors",
+}
 
 
 def packages():
@@ -38,6 +48,10 @@ def base(tmp_path_factory, cache):
     if (config := Path(HOST, "configs", "v1-inference.yaml")).exists():  # A1111 does not read sizes from the tensors
         thin = re.sub(r"channel_mult: .*", "channel_mult: [1, 1, 1, 1]", config.read_text())
         write(base, {"models/Stable-diffusion/thin.yaml": thin})
+    blank.write_blank_model(base / "flux", "flux", blank.blank_configs("flux", tiny=True))
+    for name, path in separate_files("flux", base / "flux", base).items():
+        (target := base / "models" / FLUX_FILES[name]).parent.mkdir(exist_ok=True)
+        path.rename(target)
     before = packages()
     subprocess.run([PYTHON, extension / "install.py"], cwd=HOST, env=os.environ | {"PYTHONPATH": HOST}, check=True)
     assert before <= packages()
@@ -50,7 +64,10 @@ def running(base, *flags, **variables):
     port, is_forge = free_port(), Path(HOST, "modules_forge").is_dir()
     flags += ("--always-cpu",) if is_forge else ("--use-cpu", "all", "--no-half")
     flags += tuple(f"--skip-{check}" for check in ("prepare-environment", "version-check", "torch-cuda-test"))
-    command = [PYTHON, "-u", "launch.py", "--api", "--port", str(port), "--data-dir", base, "--no-download-sd-model"]
+    command = [PYTHON, "-u", "launch.py", "--api", "--port", str(port), "--data-dir", base]
+    flags += tuple(
+        re.findall("--no-download-sd-model", Path(HOST, "modules", "cmd_args.py").read_text("utf-8"))
+    )  # not Neo
     write(base, {"config.json": json.dumps({"auto_launch_browser": "Disable"})})
     variables |= {"TAGLOOM_RUNS": str(base.with_name("webui-runs")), "GRADIO_ANALYTICS_ENABLED": "False"}
     with (base / "log").open("wb") as log:
@@ -112,6 +129,21 @@ class TestOnLoopback:
         if loaded := re.findall(r"with (\d+) keys at weight 1.0 \(skipped (\d+) keys\)", log_of(base)):  # Forge counts
             with safe_open(str(run.result), "np") as file:
                 assert np.array(loaded, int).sum(0).tolist() == [len(file.keys()) // 3, 0]
+
+    def test_flux_trains_from_the_hosts_separate_files(self, tab, base, data):
+        tab.load(data, "12 images at")
+        tab.press("Train")
+        for group in ("Training", "Samples and validation", "FLUX and Anima"):
+            tab.press(group)
+        for name, file in FLUX_FILES.items():
+            tab.choose(name, Path(file).name)
+        tab.fill(name="flow", resolution=128, steps=2, sample_steps=1)
+        tab["train"].click()
+        expect(tab["status"]).to_contain_text(re.compile(r"Saved as .*flow\.safetensors"))
+        with safe_open(str(base / "models" / "Lora" / "flow.safetensors"), "np") as file:
+            assert all(key.startswith("transformer.") for key in file.keys())  # noqa: SIM118
+        tab.press("Captions")
+        expect(tab["preview"]).to_contain_text("of 511 tokens")
 
 
 def test_when_others_can_reach_it_only_the_owners_folders_are_read(base, tmp_path):
