@@ -54,7 +54,7 @@ def probed(comfy, folder, graph, strength, prompt=None):
     comfy.complaints()
     comfy.run(graph)
     assert [line for line in comfy.complaints() if "clip missing" not in line] == []
-    comfy.forget()
+    comfy.restart()  # it would keep the memory that it frees
     return load_file(files["found"])
 
 
@@ -101,7 +101,6 @@ def test_the_host_takes_every_key_of_an_anima_lora_and_predicts_the_same_from_a_
     graph, given = trained_graph(comfy, tmp_path, "anima", files, caption), drawn_inputs()
     save_file(given, tmp_path / "given")
     plain, host = (probed(comfy, tmp_path, graph, strength, caption) for strength in (0, 1))
-    comfy.restart()  # it keeps memory that it has freed
     job = (run := comfy.run_named("anima")).job()
     trainer = load(job, run.latest_state(), Mock())[0]
     with trainer.evaluating():
