@@ -40,7 +40,7 @@ class Outputs:
         models = min(coming, _SAVES_AHEAD) if settings.save_every else 1
         needed = states * state_bytes(self._trainer) + models * self._trainer.adapter.export_bytes
         if needed > (free := shutil.disk_usage(run.folder).free):
-            cause = f"this run needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free"
+            cause = f"this run needs {_size(needed)}, and its disk has {_size(free)} free"
             raise TagloomError(cause, "Make room and resume, or keep fewer states and saves.", run.folder)
 
     def after(self, step: int) -> bool:
@@ -106,3 +106,7 @@ class Outputs:
                     raise
                 self._journal.note(f"The samples of step {step} did not fit the card. Training goes on.")
         self._trainer.hardware.release_memory()
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
