@@ -117,6 +117,7 @@ class Race:
             "workspace_dir": str(work),
             "cache_dir": str(work / "cache"),
             "resolution": str(self.resolution),
+            "aspect_ratio_bucketing": False,  # the photographs are square, and at a tiny size it fails
             "batch_size": self.batch_size,
             "train_device": "cuda" if CUDA else "cpu",
             "train_dtype": half,
