@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from kit import ROOT, loaded, make_job, make_run, ready, same_tensors, tokens, train_here, trained_weights
+from kit import ROOT, gap, loaded, make_job, make_run, ready, same_tensors, tokens, train_here, trained_weights
 from kit import caption as written
 from peft import LoraConfig, inject_adapter_in_model
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -196,7 +196,7 @@ def test_bf16_gradients_are_as_near_to_fp32_as_pefts_under_autocast(data, models
             prediction = plain.predict(noisy.bfloat16(), time, plain.encode_text(batch.tokens), batch.geometry)
         found = torch.autograd.grad((prediction.float() - target).square().mean(), theirs)
         gradients.append(torch.cat([gradient.flatten() for gradient in found]))
-        errors += torch.stack([(other - gradients[0]).norm() / gradients[0].norm() for other in gradients[1:]]) / 6
+        errors += torch.tensor([gap(other, gradients[0]) for other in gradients[1:]]) / 6
     assert errors[0] < min(1.05 * errors[1], 0.05)
 
 

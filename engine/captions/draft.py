@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..randomness import Keys
 from .caption import Caption
-from .lexicon import Ints, Lexicon
+from .lexicon import BARE, JOINED, Ints, Lexicon
 
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
@@ -78,6 +78,10 @@ class Draft:
         """A field of each draw's `Caption`, as a column."""
         values = self.options[:, _OPTIONS.index(name), None]
         return np.where(np.isnan(values), default, values)
+
+    def lengths(self) -> tuple[Ints, Ints]:
+        """Each piece's tokens: at a caption's end, and where another piece follows."""
+        return self.lexicon.lengths.take(2 * self.pieces + BARE), self.lexicon.lengths.take(2 * self.pieces + JOINED)
 
     def sort(self, ranks: NDArray[np.generic]) -> None:
         rows, width = ranks.shape

@@ -10,7 +10,7 @@ from ..settings.captions import CHUNK_TOKENS, LimitSettings
 from .balance import take_turns
 from .caption import JOINER
 from .draft import Draft, Fate, Role
-from .lexicon import BARE, JOINED, Ints
+from .lexicon import JOINED, Ints
 from .tokenizer import TOKENIZERS, word_cut
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Limit(LimitSettings):
 
     def _cut_between_tags(self, draft: Draft) -> None:
         lexicon = draft.lexicon
-        bare, joined = (lexicon.lengths.take(2 * draft.pieces + form) for form in (BARE, JOINED))
+        bare, joined = draft.lengths()
         over = np.logical_or.accumulate(self._starts(joined, bare) + bare > self.room, axis=1) & draft.present
         long = over[:, 0] & (draft.roles[:, 0] == Role.MAIN)
         if long.any():

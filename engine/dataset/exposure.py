@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..captions.draft import Draft, Fate, Role
-from ..captions.lexicon import BARE, JOINED, Ints
+from ..captions.lexicon import Ints
 from ..captions.recipe import Recipe
 from ..errors import TagloomError
 from .caption_set import CaptionSet
@@ -110,7 +110,7 @@ class _Tally:
 
 def _earliest_ends(draft: Draft) -> Ints:
     """In tokens: where each tag would end if it stood right behind those that never move."""
-    bare, joined = (draft.lexicon.lengths.take(2 * draft.pieces + form) for form in (BARE, JOINED))
+    bare, joined = draft.lengths()
     fixed = joined * ((draft.roles <= Role.KEPT) & (draft.fates <= Fate.CUT))
     return np.cumsum(fixed, axis=1) - fixed + bare
 

@@ -92,7 +92,7 @@ def within(shapes: Shapes, prefix: str) -> Shapes:
 def tensors_within(path: str, prefix: str) -> dict[str, Any]:
     """Unlike the rest of this module, it reads weights, and needs torch."""
     with safe_open(path, "pt") as file:
-        return {key: file.get_tensor(prefix + key) for key in within(read_header(Path(path))[0], prefix)}
+        return {key.removeprefix(prefix): file.get_tensor(key) for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118
 
 
 def count_keys(shapes: Shapes, key: Callable[[int], str]) -> int:
