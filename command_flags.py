@@ -17,6 +17,8 @@ _GROUPS = {title: schema(*groups) for title, groups in SECTIONS.items()}
 
 
 def read_flags(arguments: Sequence[str], commands: Mapping[str, Command]) -> Values:
+    if arguments[0] not in commands and not arguments[0].startswith("-"):
+        raise TagloomError(f"Unknown command '{arguments[0]}'. {suggestion(arguments[0], commands)}")
     flags = {flag.name: flag for flag in commands[arguments[0]][2]} if arguments[0] in commands else {}
     typed = vars(_parser(commands).parse_args(list(_spell_out(arguments, flags))))
     values = {name: flags[name].parse(value) if name in flags else value for name, value in typed.items()}
@@ -71,7 +73,8 @@ def _spell_out(arguments: Sequence[str], flags: Mapping[str, Setting]) -> Iterat
         if (negated := flags.get(name.removeprefix("no_"))) and name not in flags and negated.kind is bool:
             name, value = negated.name, "false"
         elif name not in flags:
-            raise TagloomError(f"Unknown flag --{typed}. {suggestion(name, flags) if flags else 'Leave it out.'}")
+            remedy = suggestion(name, flags) if flags else "Name the command first. See: tagloom --help"
+            raise TagloomError(f"Unknown flag --{typed}. {remedy}")
         elif not equals and flags[name].kind is bool:
             value = rest.pop(0) if rest and rest[0].lower() in ("true", "false", "yes", "no", "on", "off") else "true"
         elif not equals:

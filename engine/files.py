@@ -4,12 +4,14 @@ import codecs
 import os
 import re
 import shutil
+import stat
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import BinaryIO
 
 from .errors import TagloomError
 
@@ -28,11 +30,17 @@ def cache_folder() -> Path:
 
 
 def read_bytes(path: str | Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    with opened_within(path, limit) as file:
+        return file.read()
+
+
+@contextmanager
+def opened_within(path: str | Path, limit: int) -> Iterator[BinaryIO]:
     try:
         with open(path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size > limit:
                 raise TagloomError(f"larger than {limit // 10**6} MB", "Make it smaller, or move it away.", path)
-            return file.read()
+            yield file
     except OSError as error:
         raise TagloomError(f"cannot be read ({error.strerror})", "Check the name and permissions.", path) from None
 
@@ -61,17 +69,24 @@ def read_text(path: str | Path) -> str:
 def publishing(target: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or a folder, and rename it to `target` once it is whole on disk."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = _scratch(target)
+    # In a folder of its own, so that a library's temporary files beside the scratch path are known to be ours.
+    folder = _scratch(target)
+    folder.mkdir()
+    scratch = folder / "new"
     try:
         yield scratch
+        # safetensors makes files for their owner alone. The new folder's mode shows what the umask allows.
+        mode = target.stat().st_mode if target.is_file() else folder.stat().st_mode & 0o666
         for path in filter(Path.is_file, scratch.rglob("*")) if scratch.is_dir() else [scratch]:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
+            with suppress(OSError):  # some drives have no modes
+                path.chmod(stat.S_IMODE(mode))
         _rename(scratch, target)
         if os.name != "nt":  # NTFS journals a rename by itself
-            _sync_folders(target.parent, *[target] * target.is_dir())
+            _sync_folders([target.parent, target] if target.is_dir() else [target.parent])
     finally:
-        _remove(scratch)
+        _remove(folder)
 
 
 def _rename(source: Path, target: Path) -> None:
@@ -83,7 +98,7 @@ def _rename(source: Path, target: Path) -> None:
     source.replace(target)
 
 
-def _sync_folders(*folders: Path) -> None:
+def _sync_folders(folders: list[Path]) -> None:
     """So that after a power cut a new state is there if an older one was pruned."""
     for folder in folders:
         handle = os.open(folder, os.O_RDONLY)
@@ -104,16 +119,18 @@ def _scratch(target: Path) -> Path:
 
 def remove_unfinished(folder: Path) -> None:
     """Clear what a killed `publishing` left behind."""
-    # safetensors writes through a temporary file of its own, beside the scratch path.
-    for path in [*folder.rglob(f"{_UNFINISHED}*"), *folder.rglob(".tmp??????")]:
+    for path in list(folder.rglob(f"{_UNFINISHED}{'[0-9a-f]' * 12}")):
         _remove(path)
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
+    if not path.is_dir():
         path.unlink(missing_ok=True)
+        return
+    try:
+        path.rmdir()
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def numbered(folder: Path, stem: str, suffix: str = "") -> Iterator[Path]:

@@ -9,6 +9,7 @@ import yaml
 from .errors import TagloomError
 
 _MAX_DEPTH = 16
+_QUOTES = "'\""
 _EMPTY = ("null", "~")  # as programs write "nothing"
 
 
@@ -32,6 +33,10 @@ def tidy(text: str) -> str:
     """YAML as it was meant, after a copy from a web page or a chat, or an editor that indents with tabs."""
     text = re.sub(r"(?m)^```\w*$", "", text) if "```" in text else text
     return text.replace("\xa0", " ").expandtabs(2)
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
 
 class YamlFile:
@@ -81,8 +86,14 @@ class YamlFile:
         parts = re.fullmatch(r" *(- +tag: +|\w+: +|- +(?!tag:))([^\s'\"].*)", self.source(line))
         if not parts:
             return self.error(line, cause, "Check its quotes, and indent with spaces like the lines around it.")
-        quoted = parts[1] + "'" + parts[2].strip().replace("'", "''") + "'"
-        return self.error(line, cause, f"Check the indentation, and put text in quotes: {quoted}")
+        key = parts[1]
+        text = parts[2].strip()
+        if key.lower().startswith("tags:") and text.startswith("[") and text.endswith("]"):
+            items = (item.strip() for item in text[1:-1].split(","))
+            quoted = f"[{', '.join(item if item[0] in _QUOTES else _quoted(item) for item in items if item)}]"
+        else:
+            quoted = _quoted(text)
+        return self.error(line, cause, f"Check the indentation, and put text in quotes: {key}{quoted}")
 
     def _node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
         line, kind = event.start_mark.line + 1, type(event)

@@ -4,12 +4,13 @@ from typing import Any
 
 from ..engine.captions.draw import describe
 from ..engine.captions.dropout import CaptionDropout, TagDropout
-from ..engine.captions.limit import Limit
+from ..engine.captions.limit import TokenTruncate as Truncate
 from ..engine.captions.recipe import Step
 from ..engine.captions.rules import TagRules
 from ..engine.captions.shuffle import Shuffle
 from ..engine.captions.variants import Variants
 from ..engine.dataset.caption_set import CaptionSet
+from ..engine.dataset.rule_doubts import preview_warnings
 from ..engine.settings import schema
 from .inputs import CAPTIONS, CAPTIONS_INPUT, Inputs, Node, chosen, widgets
 
@@ -27,7 +28,7 @@ class CaptionNode(Node):
             captions = captions.then(step)
         first = captions.only(captions.dataset.examples[:_PREVIEW_IMAGES]).counted_by()
         return captions, "\n".join(
-            [*map(str, captions.dataset.warnings[:20]), *describe(first.preview(0, _PREVIEW_EPOCHS))]
+            [*map(str, preview_warnings(captions)[:20]), *describe(first.preview(0, _PREVIEW_EPOCHS))]
         )
 
 
@@ -68,8 +69,17 @@ class StepNode(CaptionNode):
 
 
 class TokenTruncate(StepNode):
-    DESCRIPTION = "Cuts each shuffled caption to the token limit. Wire it after the shuffles."
-    STEP = Limit
+    DESCRIPTION = (
+        "Cuts each shuffled caption to a token limit, 75 for SD unless you set one. Wire it after the shuffles."
+    )
+    STEP = Truncate
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Inputs]:
+        inputs = super().INPUT_TYPES()
+        tooltip = "SD takes up to 75, or 150, 225 or 300. 0 stands for 75, or for all that FLUX and Anima read."
+        inputs["optional"]["max_tokens"][1]["tooltip"] = tooltip
+        return inputs
 
 
 class CaptionVariantsNode(StepNode):

@@ -36,7 +36,8 @@ class LoadCaptions(SourceNode):
         # An input called `seed` would change with every queue, and so train anew.
         required = {"folder": widget("data"), "shuffle_seed": widget("seed")}
         names = "skip_bad_files caption_encoding caption_separator regularisation_data regularisation_weight"
-        return {"required": required, "optional": widgets(*names.split()), "hidden": NODE_ID | EXPECTED}
+        optional = widgets(*names.split(), "keep_sentences")
+        return {"required": required, "optional": optional, "hidden": NODE_ID | EXPECTED}
 
     @classmethod
     def IS_CHANGED(cls, **values: Any) -> str:
@@ -70,7 +71,7 @@ class CaptionsFromImages(SourceNode):
             "texts": ("STRING", {"default": "", "multiline": True, "tooltip": text}),
             "shuffle_seed": widget("seed"),
         }
-        return {"required": required, "hidden": NODE_ID | EXPECTED}
+        return {"required": required, "optional": widgets("keep_sentences"), "hidden": NODE_ID | EXPECTED}
 
     def run(
         self,
@@ -79,11 +80,12 @@ class CaptionsFromImages(SourceNode):
         shuffle_seed: list[int],
         node_id: Any = (None,),
         expected_tokenizer: Any = ("clip",),
+        keep_sentences: Any = (True,),
     ) -> dict[str, Any]:
         pictures = (from_tensor(image) for batch in images for image in batch)
         texts = [str(text) for given in texts for text in (given if isinstance(given, list) else [given])]
         folder = Path(folder_paths.get_output_directory(), "tagloom-images")
-        dataset = captioned_pictures(folder, pictures, sum(map(len, images)), texts)
+        dataset = captioned_pictures(folder, pictures, sum(map(len, images)), texts, keep_sentences[0])
         return self.checked(dataset, shuffle_seed[0], node_id[0], expected_tokenizer[0])
 
 

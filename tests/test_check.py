@@ -10,6 +10,8 @@ from collections import defaultdict
 import pytest
 from kit import IMAGE, TAGLOOM, write
 
+from tagloom.engine.demo.dataset import write_dataset
+
 LONG = ", ".join(f"tag {number}" for number in range(30))
 
 
@@ -21,7 +23,7 @@ def test_one_report_names_every_kind_of_trouble(tagloom, tmp_path):
     files |= {"empty.txt": "", "bad.png": IMAGE, "bad.yaml": "multiply: x", "old.png": IMAGE}
     write(tmp_path, files | {"old.txt": {"text": "café", "encoding": "cp1252"}})
     shutil.copy(tmp_path / "t" / "a.png", tmp_path / "twin.png")
-    result = tagloom("check", tmp_path, "--resolution", 64, "--json")
+    result = tagloom("check", tmp_path, "--resolution", 64, "--max_tokens", 75, "--json")
     (report,) = result.records
     problems = report["errors"] + report["warnings"]
     assert (result.code, len(report["errors"])) == (1, 2)
@@ -40,7 +42,7 @@ def test_one_report_names_every_kind_of_trouble(tagloom, tmp_path):
         ("small_image", "tiny dot.png"),
         ("spelling", "e.png"),
     ]
-    readable = tagloom("check", tmp_path, "--resolution", 64).out
+    readable = tagloom("check", tmp_path, "--resolution", 64, "--max_tokens", 75).out
     assert all(problem["file"] in readable and problem["remedy"] in readable for problem in problems)
     mended = tagloom("check", tmp_path, "--json", "--skip_bad_files", "--trigger", "ohwx", "--underscores_to_spaces")
     assert mended.code == 0
@@ -145,14 +147,18 @@ def test_exposure_equals_a_count_over_the_preview(tagloom, tmp_path, flags):
 @pytest.mark.parametrize(
     ("files", "flags", "setting"),
     [
-        ({"a.txt": f"m, {LONG}"}, [], "Turn on shuffle_tags"),
+        ({"a.txt": f"m, {LONG}"}, ["--max_tokens", 75], "Turn on shuffle_tags"),
         ({"a.txt": f"m, {LONG}"}, ["--shuffle_tags", "--max_tokens", 20], "Turn on balanced_order"),
         ({"a.txt": "m m m m, tag 29, b"}, ["--shuffle_tags", "--max_tokens", 7], "does not fit behind the main"),
         ({"a.txt": "m, k, tag 29"}, ["--shuffle_tags", "--keep_tags", 1, "--max_tokens", 6], "does not fit behind"),
         ({"a.txt": "m m m m, b, tag 29"}, ["--max_tokens", 8], "Turn on shuffle_tags"),  # it would just fit
         ({"a.txt": "m, tag 29"}, ["--tag_dropout", 0.9], "Lower tag_dropout"),
         ({"a.txt": "m, tag 29", "a.yaml": "max_caption_length: 3"}, [], "raise max_caption_length"),
-        ({"a.txt": f"m, {LONG}"}, ["--shuffle_tags", "--tag_weights", "tag 29: 0"], "Its weight is 0"),
+        (
+            {"a.txt": f"m, {LONG}"},
+            ["--shuffle_tags", "--tag_weights", "tag 29: 0", "--max_tokens", 75],
+            "Its weight is 0",
+        ),
     ],
 )
 def test_the_readable_view_leads_with_rare_tags_and_their_remedy(tagloom, tmp_path, files, flags, setting):
@@ -183,3 +189,14 @@ def test_training_shows_the_check_first(tagloom, tmp_path, models):
     )
     assert result.err.index("lost.txt") < result.err.index("3_cat/: 1 images x 3") < result.err.index("sd15,")
     assert "Finished at step 3" in result.out
+
+
+def test_the_demos_dataset_raises_no_warning(tagloom, tmp_path):
+    write_dataset(tmp_path / "data")
+    assert tagloom("check", tmp_path / "data", "--resolution", 64, "--json").records[0]["warnings"] == []
+
+
+def test_tags_that_only_spaces_separate_are_named(tagloom, tmp_path):
+    write(tmp_path, {"a.png": IMAGE, "a.txt": "1girl long_hair solo wet_street red_hat"})
+    assert "Set caption_separator to a space" in tagloom("check", tmp_path).out
+    assert "Warnings: 0" in tagloom("check", tmp_path, "--resolution", 64, "--caption_separator", " ").out

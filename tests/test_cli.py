@@ -174,3 +174,7 @@ def test_the_demo_trains_a_model_that_diffusers_loads(tagloom, tmp_path):
     assert "nothing is overwritten" in tagloom("demo", "--out", tmp_path).err
     pipeline = DiffusionPipeline.from_pretrained(tmp_path / "model")
     assert pipeline("a circle", num_inference_steps=1).images[0].size == (64, 64)
+
+
+def test_an_unknown_command_is_named_whatever_flags_follow(tagloom):
+    assert "Unknown command 'chek'. Did you mean 'check'?" in tagloom("chek", "--json").err

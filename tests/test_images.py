@@ -1,4 +1,5 @@
 import io
+import time
 
 import numpy as np
 import pytest
@@ -7,8 +8,11 @@ from hypothesis import strategies as st
 from kit import IMAGE, make_job, write
 from PIL import Image
 
+from tagloom.engine.ahead import ahead
+from tagloom.engine.dataset import images
 from tagloom.engine.dataset.buckets import fit, frame
 from tagloom.engine.dataset.images import load_pixels, upright_size
+from tagloom.engine.dataset.pixel_budget import PixelBudget
 from tagloom.engine.errors import TagloomError
 
 
@@ -85,3 +89,45 @@ def test_the_crop_is_where_the_framing_says():
     framing = frame(250, 32, 64)
     assert (framing.width, framing.height) == (128, 32)
     assert fit(ramp, framing).getpixel((0, 0)) == framing.left == 61
+
+
+@pytest.mark.parametrize(
+    ("value", "options", "expected"),
+    [
+        (np.float32(0.25), {}, 64),
+        (np.float32(64), {}, 64),
+        (np.float32(0.25), {"photometric": "miniswhite"}, 191),
+        (np.uint8(64), {"photometric": "miniswhite"}, 191),
+        (np.uint16(2**14), {"photometric": "miniswhite"}, 191),
+        (np.int16(2**13), {}, 64),
+        (np.uint32(3 * 2**30), {}, 191),
+        (np.int32(2**29), {"compression": "zlib"}, 64),
+        (np.int32(2**14), {}, 64),
+        (np.float32(700), {}, "unclear which is white"),
+        (np.float32(0.25), {"byteorder": ">", "compression": "zlib"}, "byte order"),
+    ],
+)
+def test_deep_grey_tiffs(tmp_path, value, options, expected):
+    import tifffile
+
+    tifffile.imwrite(path := str(tmp_path / "a.tif"), np.full((8, 8), value), **options)
+    if isinstance(expected, str):
+        with pytest.raises(TagloomError, match=rf"a\.tif.*{expected}"):
+            upright_size(path)
+    else:
+        assert load_pixels(path).getpixel((4, 4)) == (expected,) * 3
+
+
+def test_large_pictures_are_not_held_all_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "_BUDGET", PixelBudget(2 * 64 * 64))
+    path = str(write(tmp_path, {"a.png": IMAGE}) / "a.png")
+    held = []
+
+    def shrink(_):
+        held.append(1)
+        time.sleep(0.05)
+        at_once = len(held)
+        held.pop()
+        return at_once
+
+    assert max(ahead(lambda _: load_pixels(path, shrink), range(8), 8, 8)) <= 2

@@ -11,6 +11,7 @@ from tagloom.engine.settings import DatasetSettings
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TAGLOOM_CACHE", str(tmp_path / "cache"))
     files = {f"s/{number}.png": b"no pixels are read" for number in range(210)}
+    files |= {f"s/{number}.caption": "A red tram waits at the stop. fog, night." for number in range(200, 210)}
     files |= {f"s/{number}.txt": f"m, red {number}\nsecond line" for number in range(100)}
     files |= {f"s/{number}.yaml": f"tags:\n- tag: t{number}\n  weight: 2\nflip_p: 1" for number in range(100, 200)}
     return write(tmp_path / "data", files | {"s/0.yaml": "colour: 1", "s/1.yaml": "[:", "lost.txt": "x"})
@@ -65,4 +66,7 @@ def test_other_settings_and_a_damaged_index_read_afresh(folder, tmp_path):
     assert stored
     for path in stored:
         path.write_bytes(path.read_bytes()[:99])
+    assert read(folder) == first
+    for path in stored:  # still JSON
+        path.write_bytes(path.read_bytes().replace(b"red 7", b"rex 7"))
     assert read(folder) == first

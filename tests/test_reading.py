@@ -7,15 +7,22 @@ import pytest
 import yaml
 from kit import IMAGE, write
 
-CASES = yaml.safe_load(Path(__file__).with_name("caption_cases.yaml").read_text(encoding="utf-8"))
+CASES = [
+    case
+    for name in ("caption_cases.yaml", "dataset_cases.yaml")
+    for case in yaml.safe_load(Path(__file__).with_name(name).read_text(encoding="utf-8"))
+]
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_case(tagloom, tmp_path, case):
-    result = tagloom("captions", write(tmp_path, case["files"]), "--json", "--epochs", 30, *case.get("args", []))
+    data = write(tmp_path, case["files"]) / case.get("data", "")
+    result = tagloom("captions", data, "--json", "--epochs", 30, *case.get("args", []))
     assert result.code == ("error" in case)
     for word in case.get("error", []) + case.get("warning", []):
         assert word in result.err.replace(str(tmp_path), "")
+    if case.get("quiet"):
+        assert result.err == ""
     for image, expected in case.get("expect", {}).items():
         seen = {record["caption"] for record in result.records if record["image"] == image}
         assert seen == (set() if expected is None else {expected} if isinstance(expected, str) else set(expected))
@@ -36,6 +43,8 @@ def read(tagloom, tmp_path):
         ("tags:\n  - tag: #1 fan\n", ["line 2", "- tag: '#1 fan'"]),
         ("tags:\n  - !?\n", ["line 2", "- '!?'"]),
         ("tags:\n  - re: zero\n", ["line 2", "- 're: zero'"]),
+        ("tags: [null, x, 'y']\n", ["line 1", "tags: ['null', 'x', 'y']"]),
+        ("tags: [x, >_<]\n", ["line 1", "tags: ['x', '>_<']"]),
         ("tags:\n  - *_*\n", ["line 2", "- '*_*'"]),
         ("main_prompt: a sign: it's open\n", ["line 1", "main_prompt: 'a sign: it''s open'"]),
         ("main_prompt: #1 fan\n", ["line 1", "main_prompt: '#1 fan'"]),
@@ -110,7 +119,7 @@ def test_layers_merge_and_lose_no_text(read):
         "below/b.png": IMAGE,
     }
     drawn = Counter((record["image"], record["caption"]) for record in read(files).records)
-    assert drawn == {("a.png", "own, y, from text, x, here, style, grain"): 1, ("below/b.png", "style, x, grain"): 5}
+    assert drawn == {("a.png", "style, own, y, from text, x, here, grain"): 1, ("below/b.png", "style, x, grain"): 5}
 
 
 def test_a_fraction_of_multiply_is_a_chance_per_epoch(read):
@@ -135,3 +144,14 @@ def test_a_dataset_copied_from_macos_draws_the_same(tagloom, tmp_path):
         outputs.add(tagloom("captions", write(tmp_path / form, files), "--shuffle_tags", "--json").out)
     assert len(outputs) == 1
     assert '"caption": "m, ' in outputs.pop()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need a privilege there")
+def test_each_folder_is_read_once_however_it_is_linked(tagloom, tmp_path):
+    write(tmp_path, {f"data/{name}/{name}.png": IMAGE for name in "abcde"} | {"outside/f.png": IMAGE})
+    for folder in "abcde":
+        (tmp_path / "data" / folder / "out").symlink_to(tmp_path / "outside")
+        for other in "abcde":
+            (tmp_path / "data" / folder / f"to-{other}").symlink_to(tmp_path / "data" / other)
+    images = [record["image"] for record in tagloom("captions", tmp_path / "data", "--json").records]
+    assert images == ["a/a.png", "a/out/f.png", "b/b.png", "c/c.png", "d/d.png", "e/e.png"]

@@ -82,7 +82,8 @@ class CaptionsPanel:
             return head + _draws(captions, row, values)
 
         def of_scratch() -> str:
-            dataset = typed_caption(values["scratch"], DatasetSettings.pick(values).caption_separator)
+            reading = DatasetSettings.pick(values)
+            dataset = typed_caption(values["scratch"], reading.caption_separator, reading.keep_sentences)
             captions = self._library.counted(CaptionSet(dataset, Recipe.from_settings(values)), values)
             warnings = "".join(markup.message(str(warning), "warning") for warning in dataset.warnings)
             return warnings + _draws(captions, 0, values) + _chances(captions, 0, "In this caption")

@@ -41,7 +41,7 @@ class DatasetPanel:
                     "Then see each caption in Captions, and press Start in Train."
                 ))  # fmt: skip
                 with gr.Accordion("Reading files", open=False):
-                    form.settings("skip_bad_files", "caption_encoding", "caption_separator")
+                    form.settings("skip_bad_files", "caption_encoding", "caption_separator", "keep_sentences")
                 with gr.Accordion("Regularisation images", open=False):
                     form.settings("regularisation_data", "regularisation_weight")
 

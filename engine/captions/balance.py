@@ -8,7 +8,6 @@ from ..randomness import derive
 from ..settings.captions import LimitSettings
 from .caption import JOINER
 from .draft import Draft, Role
-from .lexicon import BARE, JOINED
 
 Size = tuple[int, int, int]  # tokens with the comma, tokens saved by standing last, characters with the joiner
 
@@ -19,12 +18,16 @@ def take_turns(draft: Draft, limit: LimitSettings) -> None:
     The groups depend on the image alone, so any run of as many draws as there are groups shows every tag.
     """
     lexicon, real = draft.lexicon, draft.real
-    joined = lexicon.lengths.take(2 * draft.pieces + JOINED) * real
-    saved = joined - lexicon.lengths.take(2 * draft.pieces + BARE) * real
+    bare, joined = draft.lengths()
+    joined = joined * real
+    saved = joined - bare * real
     characters = (lexicon.characters.take(draft.pieces) + len(JOINER)) * real
-    fixed = draft.roles <= Role.KEPT
+    # Turns are taken among the first tags that may move. The sentences around them stay on their side.
+    begun = np.logical_or.accumulate(draft.tags & (draft.roles > Role.KEPT), axis=1)
+    ended = np.logical_or.accumulate(draft.sentences & begun, axis=1)
+    fixed = (draft.roles <= Role.KEPT) | (draft.sentences & ~begun)
     # A tag of weight 0 is meant to come last, so it gets no turn.
-    movable = draft.tags & ~fixed & (draft.weights > 0) & (draft.option("shuffle_tags", 1) > 0)
+    movable = draft.tags & ~fixed & ~ended & (draft.weights > 0) & (draft.option("shuffle_tags", 1) > 0)
     token_room = limit.room - (joined * fixed).sum(axis=1)
     if limit.truncate != "hard":  # breaking between tags may waste the end of each chunk but the last
         longest = (joined * (joined <= limit.chunk) * (movable | (draft.roles == Role.KEPT))).max(axis=1)

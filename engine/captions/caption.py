@@ -4,12 +4,15 @@ import re
 import string
 import sys
 import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from ..errors import TagloomError
+from .sentences import find_sentences, is_closed
 
 JOINER = ", "
+BARS = "|||"
 MAX_TAGS = 2000
 # Invisible marks go, and the full-width letters and digits of East Asian keyboards become the ones CLIP knows.
 _PLAIN = {ord(c) + 0xFEE0: c for c in string.ascii_letters + string.digits} | dict.fromkeys(
@@ -17,9 +20,35 @@ _PLAIN = {ord(c) + 0xFEE0: c for c in string.ascii_letters + string.digits} | di
 )
 
 
+# A comma within a number such as 1,200 separates nothing.
+_COMMAS = re.compile(
+    r"[，\n]|,(?:(?!\d{3}(?!\d))|(?<!\b\d,)(?<!\b\d\d,)(?<!\b\d{3},))",
+)
+
+
+class Kind:
+    """How a piece is punctuated. Run folders store these numbers."""
+
+    TAG: Final = 0
+    STOPPED: Final = 1  # in a list that a full stop closes
+    SENTENCE: Final = 2  # a space follows it
+    SENTENCE_AND_COMMA: Final = 3
+
+
+class Piece(NamedTuple):
+    text: str
+    weight: float = 1.0
+    kind: int = Kind.TAG
+    is_main: bool = False
+
+    @property
+    def is_sentence(self) -> bool:
+        return self.kind >= Kind.SENTENCE
+
+
 class Caption(NamedTuple):
     main: str = ""
-    tags: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()  # with the sentences, where they were written
     weights: tuple[float, ...] = ()  # one for each tag
     tail: str = ""
     lines: tuple["Caption", ...] = ()  # of a file with several, each read as a caption of its own
@@ -31,13 +60,41 @@ class Caption(NamedTuple):
     tag_dropout: float | None = None
     cond_dropout: float | None = None
     max_caption_length: int | None = None
+    one_line: bool | None = None
+    wildcards: bool | None = None
+    kinds: tuple[int, ...] = ()  # of the main prompt and each tag; empty where all are plain
+    more_mains: int = 0  # so many of the first tags are main prompts too, since a folder's stands before them
+
+    @classmethod
+    def of(cls, body: Sequence[Piece], tail: str = "") -> "Caption":
+        """The first piece is the main prompt, even if it is empty."""
+        main, *rest = body or [Piece("")]
+        rest = [piece for piece in rest if piece.text]
+        check_tag_count(len(rest))
+        kinds = tuple(piece.kind for piece in (main, *rest))
+        return cls(
+            main.text,
+            tuple(piece.text for piece in rest),
+            tuple(piece.weight for piece in rest),
+            tail,
+            kinds=kinds if any(kinds) else (),
+            more_mains=len([piece for piece in rest if piece.is_main]),
+        )
+
+    @property
+    def body(self) -> list[Piece]:
+        """The main prompt, even if it is empty, then the tags and sentences."""
+        kinds = self.kinds or [Kind.TAG] * (len(self.tags) + 1)
+        columns = zip((self.main, *self.tags), (1.0, *self.weights), kinds, strict=True)
+        return [Piece(*column, is_main=place <= self.more_mains) for place, column in enumerate(columns)]
 
     @property
     def pieces(self) -> list[str]:
         return [piece for piece in (self.main, *self.tags, self.tail) if piece]
 
     def with_text(self, other: "Caption") -> "Caption":
-        return self._replace(main=other.main, tags=other.tags, weights=other.weights, tail=other.tail, lines=())
+        text = {name: getattr(other, name) for name in ("main", "tags", "weights", "tail", "kinds", "more_mains")}
+        return self._replace(**text, lines=())
 
     def to_json(self) -> dict[str, Any]:
         """Without what is as by default."""
@@ -50,7 +107,7 @@ class Caption(NamedTuple):
         tags = tuple(map(sys.intern, stored.get("tags", ())))
         weights = tuple(stored.get("weights") or even(len(tags)))
         lines = tuple(map(cls.from_json, stored.get("lines", ())))
-        return cls(**stored)._replace(tags=tags, weights=weights, lines=lines)
+        return cls(**stored)._replace(tags=tags, weights=weights, lines=lines, kinds=tuple(stored.get("kinds", ())))
 
 
 @lru_cache(maxsize=256)
@@ -69,32 +126,88 @@ def clean(piece: str) -> str:
     return " ".join(piece.replace("\\(", "(").replace("\\)", ")").split())
 
 
+def _commas(separator: str | None) -> re.Pattern[str]:
+    return re.compile(f"{re.escape(separator)}|\n") if separator else _COMMAS
+
+
 def split_tags(text: str, separator: str | None = None) -> list[str]:
-    pieces = re.split(f"{re.escape(separator)}|\n" if separator else "[,，\n]", text)
-    return [piece for piece in map(clean, pieces) if piece]
+    return [piece for piece in map(clean, _commas(separator).split(text)) if piece]
 
 
-def _prose(text: str, separator: str | None) -> str:
+def parse_caption(text: str, separator: str | None = None, keep_sentences: bool = True) -> Caption:
+    """Read `main prompt, tag, tag` or `head ||| tag, tag ||| tail`."""
+    has_prose = keep_sentences and re.search("[.!?。！？]", text)
+    if BARS in text and separator != BARS:
+        head, middle, *rest = text.split(BARS)
+        body = _with_sentences(middle, separator) if has_prose else map(Piece, split_tags(middle, separator))
+        caption = Caption.of([Piece(_whole(head, separator)), *body], _whole("\n".join(rest), separator))
+    elif has_prose:
+        caption = Caption.of(_with_sentences(text, separator))
+    else:
+        main, *tags = split_tags(text, separator) or [""]
+        check_tag_count(len(tags))
+        caption = Caption(main, tuple(tags), even(len(tags)))
+    if "\n" not in text.strip():
+        return caption
+    lines = [line for line in text.split("\n") if line.strip(",， \t")]
+    check_tag_count(len(lines) - 1)
+    return caption._replace(lines=tuple(parse_caption(line, separator, keep_sentences) for line in lines))
+
+
+def _whole(text: str, separator: str | None) -> str:
     """Text that stays in one piece, with its commas as they are."""
     lines = split_tags(text, separator or "\n")
     return JOINER.join(filter(None, (line.strip(",， ") for line in lines)))
 
 
-def parse_caption(text: str, separator: str | None = None) -> Caption:
-    """Read `main prompt, tag, tag` or `head ||| tag, tag ||| tail`."""
-    if "|||" in text and separator != "|||":
-        head, middle, *rest = text.split("|||")
-        main, tags, tail = _prose(head, separator), split_tags(middle, separator), _prose("\n".join(rest), separator)
-    else:
-        main, *tags = split_tags(text, separator) or [""]
-        tail = ""
-    check_tag_count(len(tags))
-    lines = []
-    if "\n" in text.strip():
-        filled = [line for line in text.split("\n") if line.strip(",， \t")]
-        check_tag_count(len(filled) - 1)
-        lines = [parse_caption(line, separator) for line in filled]
-    return Caption(main, tuple(tags), even(len(tags)), tail, tuple(lines))
+def _with_sentences(text: str, separator: str | None) -> list[Piece]:
+    pieces: list[Piece] = []
+    done = 0
+    for start, end in find_sentences(text, _commas(separator)):
+        pieces += _tag_list(text[done:start], separator)
+        sentence = clean(text[start:end])
+        runs_on = text.startswith(",", end) or not is_closed(sentence)
+        pieces.append(Piece(sentence, kind=Kind.SENTENCE_AND_COMMA if runs_on else Kind.SENTENCE))
+        done = end + 1 if text.startswith(",", end) else end
+    return pieces + _tag_list(text[done:], separator)
+
+
+def _tag_list(text: str, separator: str | None) -> list[Piece]:
+    tags = split_tags(text, separator)
+    last_word = tags[-1].rpartition(" ")[2] if tags else ""
+    if not re.fullmatch(r"([^.]|\.\d)+\.", last_word):  # the dots of c.c. and ... belong to them
+        return list(map(Piece, tags))
+    tags[-1] = tags[-1].removesuffix(".")
+    return [Piece(tag, kind=Kind.STOPPED) for tag in tags]
+
+
+def written(body: Sequence[Piece], separator: str | None = None) -> str:
+    """Pieces as one line of a caption file."""
+    comma = separator.strip() if separator else ","
+    body = [piece for piece in body if piece.text]
+    words = []
+    for piece, following in zip(body, [*body[1:], None], strict=False):
+        if piece.kind == Kind.STOPPED and not (following and following.kind == Kind.STOPPED):
+            words.append(with_full_stop(piece.text))
+        elif piece.kind == Kind.SENTENCE or not following:
+            words.append(piece.text)
+        else:
+            words.append(piece.text + comma)
+    return " ".join(words)
+
+
+def as_line(caption: Caption, separator: str | None = None) -> str:
+    """With bars where the main prompt or the tail needs them."""
+    main, *rest = caption.body
+    needs_bars = not main.is_sentence and split_tags(main.text, separator) != [main.text] and caption.pieces
+    if not (caption.tail or needs_bars):
+        return written(caption.body, separator)
+    line = f"{main.text} {BARS} {written(rest, separator)}"
+    return f"{line} {BARS} {caption.tail}" if caption.tail else line
+
+
+def with_full_stop(text: str) -> str:
+    return text.removesuffix(".") + "."
 
 
 def check_tag_count(count: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..randomness import Keys
-from .caption import Caption
+from .caption import Caption, Kind
 from .lexicon import BARE, JOINED, Ints, Lexicon
 
 Mask = NDArray[np.bool_]
@@ -25,6 +25,7 @@ class Role:
     TAG: Final = 2  # in written order
     SHUFFLED: Final = 3
     TAIL: Final = 4
+    SENTENCE: Final = 5  # other than the main prompt
 
 
 class Fate:
@@ -57,6 +58,7 @@ class Draft:
     places: NDArray[np.int16]  # where it was written. Chance is keyed by this, so losing a tag reorders no other
     roles: NDArray[np.int8]
     fates: NDArray[np.int8]
+    kinds: NDArray[np.int8]
 
     @property
     def present(self) -> Mask:
@@ -74,19 +76,42 @@ class Draft:
     def tags(self) -> Mask:
         return (self.roles > Role.MAIN) & (self.roles < Role.TAIL) & self.real
 
+    @property
+    def sentences(self) -> Mask:
+        return (self.kinds >= Kind.SENTENCE) & self.real
+
     def option(self, name: str, default: float | Floats | Mask = 0) -> Floats:
         """A field of each draw's `Caption`, as a column."""
         values = self.options[:, _OPTIONS.index(name), None]
         return np.where(np.isnan(values), default, values)
 
+    def forms(self) -> tuple[Ints, Ints]:
+        """Each piece's entry in the lexicon's tables: at a caption's end, and where the next piece follows."""
+        last = 2 * self.pieces + BARE
+        followed = 2 * self.pieces + JOINED
+        if self.kinds.any():
+            stopped = (self.kinds == Kind.STOPPED) & self.real
+            last[stopped] = 2 * self.lexicon.with_full_stops(self.pieces[stopped]) + BARE
+            ends_list = stopped.copy()
+            ends_list[:, :-1] &= ~stopped[:, 1:]
+            followed = np.where(ends_list | (self.kinds == Kind.SENTENCE), last, followed)
+        return last, followed
+
+    def entries(self) -> Ints:
+        """Each piece's form where it stands now. There must be no gaps."""
+        entries, followed = self.forms()
+        np.copyto(entries[:, :-1], followed[:, :-1], where=self.present[:, 1:])
+        return entries
+
     def lengths(self) -> tuple[Ints, Ints]:
-        """Each piece's tokens: at a caption's end, and where another piece follows."""
-        return self.lexicon.lengths.take(2 * self.pieces + BARE), self.lexicon.lengths.take(2 * self.pieces + JOINED)
+        """Each piece's tokens in both its forms."""
+        last, followed = self.forms()
+        return self.lexicon.lengths.take(last), self.lexicon.lengths.take(followed)
 
     def sort(self, ranks: NDArray[np.generic]) -> None:
         rows, width = ranks.shape
         order = np.argsort(ranks, axis=1, kind="stable") + np.arange(0, rows * width, width)[:, None]
-        for name in ("pieces", "weights", "places", "roles", "fates"):
+        for name in ("pieces", "weights", "places", "roles", "fates", "kinds"):
             setattr(self, name, getattr(self, name).take(order))
 
     def close_gaps(self) -> None:
@@ -103,8 +128,8 @@ def row_widths(captions: Iterable[Caption]) -> Ints:
 class CaptionTable:
     """Captions end to end in flat arrays, from which a draft is gathered without a Python loop."""
 
-    def __init__(self, captions: Sequence[Caption], tokenizer: str = "clip") -> None:
-        self._lexicon = Lexicon(tokenizer)
+    def __init__(self, captions: Sequence[Caption], lexicon: Lexicon) -> None:
+        self._lexicon = lexicon
         self._widths = row_widths(captions)
         self._starts = np.cumsum(self._widths) - self._widths
         self._roles = np.full(self._widths.sum(), Role.TAG, np.int8)
@@ -112,9 +137,16 @@ class CaptionTable:
         self._roles[self._starts + self._widths - 1] = Role.TAIL
         self._pieces = self._lexicon.numbers(chain.from_iterable((c.main, *c.tags, c.tail) for c in captions))
         self._weights = np.fromiter(chain.from_iterable((1, *c.weights, 1) for c in captions), float, len(self._roles))
-        kinds: dict[tuple[object, ...], int] = {}
-        rows = [kinds.setdefault(options, len(kinds)) for options in map(attrgetter(*_OPTIONS), captions)]
-        self._options = np.array(list(kinds), np.float64)[rows]
+        distinct: dict[tuple[object, ...], int] = {}
+        rows = [distinct.setdefault(options, len(distinct)) for options in map(attrgetter(*_OPTIONS), captions)]
+        self._options = np.array(list(distinct), np.float64)[rows]
+        self._kinds = np.zeros_like(self._roles)
+        for start, caption in zip(self._starts.tolist(), captions, strict=True):
+            if caption.kinds:
+                self._kinds[start : start + len(caption.kinds)] = caption.kinds
+            if caption.more_mains:
+                self._roles[start : start + caption.more_mains + 1] = Role.MAIN
+        self._roles[(self._kinds >= Kind.SENTENCE) & (self._roles == Role.TAG)] = Role.SENTENCE
 
     def draft(self, rows: Ints, occasions: Occasions) -> Draft:
         widths = self._widths[rows, None]
@@ -132,4 +164,12 @@ class CaptionTable:
             places=np.tile(places.astype(np.int16), (len(rows), 1)),
             roles=self._roles.take(cells),
             fates=(pieces == 0) * np.int8(Fate.ABSENT),
+            kinds=self._kinds.take(cells),
         )
+
+
+def draft_of(captions: Sequence[Caption], lexicon: Lexicon) -> Draft:
+    """A row for each, for steps that leave nothing to chance."""
+    rows = np.arange(len(captions))
+    keys = np.zeros(len(rows), np.uint64)
+    return CaptionTable(captions, lexicon).draft(rows, Occasions(keys, keys, rows))

@@ -5,9 +5,11 @@ from json.encoder import encode_basestring as quoted
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .caption import JOINER
-from .draft import Draft, Fate, Mask, Role
+from .draft import Draft, Fate, Mask
+from .lexicon import JOINED
 from .limit import Limit
 from .tokenizer import TOKENIZERS, hard_cut
 
@@ -18,9 +20,10 @@ class Draw(NamedTuple):
     repeat: int
     caption: str
     tokens: int
-    dropped: list[str]  # the tags that a limit cut
+    dropped: list[str]  # the tags and sentences that a limit cut
     dropped_out: list[str]  # the pieces that chance left out
-    shortened: bool  # the main prompt lost words
+    shortened: bool  # the main prompt or the first sentence lost words
+    sentences: list[str]
 
     def to_json(self) -> str:
         # json.dumps takes four times as long, and this runs once for each draw.
@@ -34,20 +37,30 @@ class Draw(NamedTuple):
 def read_draws(draft: Draft, limit: Limit, origins: Iterable[tuple[str, int, int]]) -> Iterator[Draw]:
     """The draws of a finished draft. `origins` holds each row's image, epoch and repeat."""
 
-    def texts(cells: Mask) -> list[list[str]]:
-        flat, ends = draft.lexicon.texts[draft.pieces[cells]].tolist(), np.cumsum(cells.sum(axis=1)).tolist()
+    def by_row(texts: NDArray[np.object_], cells: Mask) -> list[list[str]]:
+        flat = texts.tolist()
+        ends = np.cumsum(cells.sum(axis=1)).tolist()
         return [flat[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
-    cut = draft.cut & (draft.roles != Role.MAIN)
-    columns = (texts(draft.present), limit.counts(draft).tolist(), texts(cut), texts(draft.fates == Fate.DROPPED_OUT))
-    rows = zip(origins, *columns, draft.shortened.tolist(), strict=True)
-    for (image, epoch, repeat), pieces, count, dropped, dropped_out, shortened in rows:
-        caption = JOINER.join(pieces)
+    def pieces(cells: Mask) -> list[list[str]]:
+        return by_row(draft.lexicon.texts[draft.pieces[cells]], cells)
+
+    if draft.kinds.any():
+        entries = draft.entries()[draft.present]
+        words = draft.lexicon.texts[entries // 2]
+        words[entries % 2 == JOINED] += ","
+        captions = map(" ".join, by_row(words, draft.present))
+    else:
+        captions = map(JOINER.join, pieces(draft.present))
+    cut = draft.cut & (draft.places > 0)
+    columns = (captions, limit.counts(draft).tolist(), pieces(cut), pieces(draft.fates == Fate.DROPPED_OUT))
+    rows = zip(origins, *columns, draft.shortened.tolist(), pieces(draft.sentences & draft.present), strict=True)
+    for (image, epoch, repeat), caption, count, dropped, dropped_out, shortened, sentences in rows:
         if count == limit.room and limit.truncate == "hard":
             caption = hard_cut(caption, count, limit.counter)
             if limit.counter != "clip":  # its models are given the text, which may end a token short
                 count = len(TOKENIZERS[limit.counter]().encode(caption))
-        yield Draw(image, epoch, repeat, caption, count, dropped, dropped_out, shortened)
+        yield Draw(image, epoch, repeat, caption, count, dropped, dropped_out, shortened, sentences)
 
 
 def describe(draws: Iterable[Draw]) -> Iterator[str]:
@@ -59,7 +72,14 @@ def describe(draws: Iterable[Draw]) -> Iterator[str]:
             epoch = draw.epoch
         yield f"  {draw.image}" + (f" (repeat {draw.repeat})" if draw.repeat else "")
         yield f"    {draw.caption or '(empty caption)'}  [{draw.tokens} token{'s' * (draw.tokens != 1)}]"
+        if draw.sentences:
+            yield f"    kept whole as sentences: {' | '.join(map(_abridged, draw.sentences))}"
         if cut := ["the end of the main prompt"] * draw.shortened + draw.dropped:
             yield f"    cut: {JOINER.join(cut)}"
         if draw.dropped_out:
             yield f"    left out by chance: {JOINER.join(draw.dropped_out)}"
+
+
+def _abridged(sentence: str) -> str:
+    words = sentence.split()
+    return sentence if len(words) <= 6 else " ".join([*words[:3], "…", *words[-2:]])

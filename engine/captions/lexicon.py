@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .caption import with_full_stop
 from .tokenizer import COMMA, TOKENIZERS
 
 Ints = NDArray[np.int64]
@@ -36,6 +37,10 @@ class Lexicon:
         if new := [text for text in dict.fromkeys(texts) if text not in self._numbers]:
             self._add(new)
         return np.fromiter(map(self._numbers.__getitem__, texts), np.int64, len(texts))
+
+    def with_full_stops(self, pieces: Ints) -> Ints:
+        distinct, places = np.unique(pieces, return_inverse=True)
+        return self.numbers(map(with_full_stop, self.texts[distinct]))[places]
 
     def _add(self, texts: list[str]) -> None:
         count = len(self._numbers)

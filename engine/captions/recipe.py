@@ -12,6 +12,7 @@ from .dropout import CaptionDropout, TagDropout
 from .limit import Limit
 from .rules import TagRules
 from .shuffle import Shuffle
+from .stored_steps import FIRST_REVISIONS
 from .variants import Variants
 
 
@@ -31,7 +32,10 @@ STEPS: dict[str, Any] = {
     "token_truncate": Limit,
     "caption_dropout": CaptionDropout,
 }
-_NAMES = {kind: name for name, kind in STEPS.items()}
+
+
+def _name(step: Step) -> str:
+    return next(name for name, kind in STEPS.items() if isinstance(step, kind))
 
 
 @dataclass(frozen=True)
@@ -45,32 +49,38 @@ class Recipe:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Recipe":
-        return cls(stored["seed"], tuple(STEPS[step["step"]].pick(step) for step in stored["steps"]))
+        kinds: dict[str, Any] = STEPS if stored.get("revision", 1) > 1 else STEPS | FIRST_REVISIONS
+        return cls(stored["seed"], tuple(kinds[step["step"]].pick(step) for step in stored["steps"]))
 
     def to_json(self) -> dict[str, Any]:
         steps: tuple[Any, ...] = self.steps
-        return {"seed": self.seed, "steps": [{"step": _NAMES[type(step)], **asdict(step)} for step in steps]}
+        is_first = any(type(step) in FIRST_REVISIONS.values() for step in steps)
+        return {
+            "seed": self.seed,
+            "revision": 1 if is_first else 2,
+            "steps": [{"step": _name(step), **asdict(step)} for step in steps],
+        }
 
     def then(self, step: Step) -> "Recipe":
         """This recipe with one more step, as wiring a node adds it."""
-        kinds = set(map(type, self.steps))
-        if isinstance(step, Shuffle) and Limit in kinds:
+        if isinstance(step, Shuffle) and self.find(Limit) is not None:
             raise TagloomError("A shuffle comes after Token Truncate, so the same tags would always be cut. Swap them.")
-        if isinstance(step, Shuffle) and Shuffle in kinds:
+        if isinstance(step, Shuffle) and self.find(Shuffle) is not None:
             return replace(self, steps=tuple(s.merged(step) if isinstance(s, Shuffle) else s for s in self.steps))
-        if type(step) in kinds and not isinstance(step, TagRules):
-            name = _NAMES[type(step)].replace("_", " ").title()
+        if _name(step) in map(_name, self.steps) and not isinstance(step, TagRules):
+            name = _name(step).replace("_", " ").title()
             raise TagloomError(f"These captions already went through {name}. Keep one.")
         return replace(self, steps=(*self.steps, step))
 
-    def counted_by(self, tokenizer: str) -> "Recipe":
-        """With its limit settled for a model."""
+    def counted_by(self, tokenizer: str, room: int | None = None) -> "Recipe":
+        """With its limit settled for a model: at max_tokens, else at `room`, else at what the model reads at once."""
         if self.limit.tokenizer not in (None, tokenizer):
             raise TagloomError(
                 f"This model reads {tokenizer} tokens, not {self.limit.tokenizer}", "Set tokenizer to auto."
             )
-        limit = replace(self.limit, tokenizer=tokenizer)
-        limit, steps = replace(limit, max_tokens=limit.room), self.steps if self.find(Limit) else (*self.steps, limit)
+        limit = Limit.pick(asdict(self.limit) | {"tokenizer": tokenizer, "max_tokens": self.limit.max_tokens or room})
+        limit = replace(limit, max_tokens=limit.room)
+        steps = self.steps if self.find(Limit) else (*self.steps, limit)
         return replace(self, steps=tuple(limit if isinstance(step, Limit) else step for step in steps))
 
     def find(self, kind: type[S]) -> S | None:
@@ -79,6 +89,10 @@ class Recipe:
     @cached_property
     def variants(self) -> Variants:
         return self.find(Variants) or Variants()
+
+    @cached_property
+    def rules(self) -> tuple[TagRules, ...]:
+        return tuple(step for step in self.steps if isinstance(step, TagRules))
 
     @cached_property
     def shuffle(self) -> Shuffle:
@@ -101,6 +115,13 @@ class Recipe:
             steps.append(replace(self.limit, balanced_order=False))
         # An empty caption is empty wherever its step is wired, so that step can come last.
         return [*steps, self.find(CaptionDropout) or CaptionDropout()]
+
+    def room_needed(self, draft: Draft) -> int:
+        """For a draft that has been through no step."""
+        for rules in self.rules:
+            rules.apply(draft)
+        self.shuffle.mark_shuffled(draft)
+        return self.limit.room_needed(draft)
 
     def apply(self, draft: Draft) -> None:
         for step in self._draft_steps:

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import astuple, dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,17 +11,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..errors import TagloomError
-from ..randomness import derive
 from ..settings import Setting
 from ..settings.captions import RuleSettings
-from .caption import JOINER, Caption, clean, split_tags
-from .draft import CaptionTable, Draft, Fate, Occasions, Role
+from .caption import JOINER, Caption, Piece, clean, split_tags
+from .draft import Draft, Fate, Mask, Role, draft_of
+from .lexicon import Lexicon
+from .sentences import TRIGGER_PLACE
 
 if TYPE_CHECKING:
     from .recipe import Recipe
 
 _WEIGHT = Setting("A weight in tag_weights", float, 1.0, "")
-_WRITTEN = (Role.MAIN, Role.TAG, Role.TAIL)
+# Pony, Anima and their kin learnt these with their underscores.
+_UNDERSCORED = re.compile(r"score_\d(_up)?|source_(anime|cartoon|furry|pony)|rating_(safe|questionable|explicit)")
 
 
 def _matchable(text: str) -> str:
@@ -39,6 +41,7 @@ class _Table:
 
     def __init__(self, entries: list[tuple[str, Any]]) -> None:
         self.names = {_matchable(name): value for name, value in entries}
+        self.entries = [name for name, _ in entries]
         # Only * is special, since tags hold ? and [ too. The emoticon *_* is no pattern.
         self._patterns = [
             (re.sub(r"[?\[]", r"[\g<0>]", _matchable(name)), value)
@@ -53,9 +56,9 @@ class _Table:
         return next((value for pattern, value in self._patterns if fnmatchcase(name, pattern)), None)
 
 
-def _pairs(setting: str, text: str | None, link: str, example: str) -> list[tuple[str, str]]:
+def _pairs(setting: str, entries: list[str], link: str, example: str) -> list[tuple[str, str]]:
     pairs = []
-    for entry in split_tags(text or ""):
+    for entry in entries:
         if not (parts := re.fullmatch(rf"(.*\S) *(?:{link}) *(\S.*)", entry)):
             raise TagloomError(f"{setting} cannot hold '{entry[:40]}'", f"Write each entry like: {example}")
         pairs.append((parts[1], parts[2]))
@@ -68,19 +71,23 @@ class TagRules(RuleSettings):
         super().__post_init__()
         self._names, self._weights  # noqa: B018 - refuses a bad rule now rather than at the first draw
 
+    @staticmethod
+    def _split(text: str | None) -> list[str]:
+        return split_tags(text or "")
+
     @cached_property
     def _names(self) -> _Table:
-        removed = [(name, "") for name in split_tags(self.remove_tags or "")]
-        return _Table(removed + _pairs("rename_tags", self.rename_tags, "->|→", "old tag -> new tag"))
+        removed = [(name, "") for name in self._split(self.remove_tags)]
+        return _Table(removed + _pairs("rename_tags", self._split(self.rename_tags), "->|→", "old tag -> new tag"))
 
     @cached_property
     def _weights(self) -> _Table:
-        pairs = _pairs("tag_weights", self.tag_weights, "[:=]", "smile: 1.5")
+        pairs = _pairs("tag_weights", self._split(self.tag_weights), "[:=]", "smile: 1.5")
         return _Table([(name, _WEIGHT.parse(weight)) for name, weight in pairs])
 
     @cached_property
     def _trigger(self) -> str:
-        return JOINER.join(split_tags(self.trigger or ""))
+        return JOINER.join(self._split(self.trigger))
 
     @cached_property
     def _known(self) -> dict[tuple[str, bool], tuple[str, float]]:
@@ -90,23 +97,14 @@ class TagRules(RuleSettings):
         """The captions as these rules leave them."""
         for start in range(0, len(captions), 256):
             block = captions[start : start + 256]
-            rows = np.arange(len(block))
-            draft = CaptionTable(block).draft(rows, Occasions(derive(rows), derive(rows), rows))
+            draft = draft_of(block, Lexicon("clip"))
             self.apply(draft)
-            for caption, pieces, roles, weights, real in zip(
-                block, draft.pieces, draft.roles, draft.weights, draft.real, strict=True
-            ):
-                main, tags, tail = (draft.lexicon.texts[pieces[real & (roles == role)]] for role in _WRITTEN)
-                yield caption._replace(
-                    main="".join(main),
-                    tags=tuple(tags),
-                    weights=tuple(weights[real & (roles == Role.TAG)].tolist()),
-                    tail="".join(tail),
-                    lines=tuple(self.rewritten([caption.with_text(line) for line in caption.lines])),
-                )
+            for row, caption in enumerate(block):
+                lines = self.rewritten([caption.with_text(line) for line in caption.lines])
+                yield caption.with_text(_as_caption(draft, row))._replace(lines=tuple(lines))
 
     def apply(self, draft: Draft, recipe: "Recipe | None" = None) -> None:
-        if self == _NO_RULES:
+        if not any(astuple(self)):
             return
         real = draft.real
         kinds, cells = np.unique((2 * draft.pieces + draft.tags)[real], return_inverse=True)
@@ -119,7 +117,23 @@ class TagRules(RuleSettings):
         if self.rename_tags or self.underscores_to_spaces:
             _merge_twins(draft)
         if self._trigger:
-            self._put_trigger_first(draft)
+            placed = self._fill_trigger_places(draft)
+            self._put_trigger_first(draft, ~placed & (draft.option("regularises") == 0))
+
+    def unmatched(self, pieces: Collection[tuple[str, bool]]) -> list[str]:
+        """The rules that match none of these texts, each of which is a tag or not."""
+        pieces = {*pieces, *((self._rewrite(*piece)[0], piece[1]) for piece in pieces)}
+        names = {_matchable(text) for text, _ in pieces}
+        tags = [text for text, is_tag in pieces if is_tag]
+
+        def matches(entry: str) -> bool:
+            table = _Table([(entry, True)])
+            return _matchable(entry) in names or ("*" in entry and any(table.get(tag, True) for tag in tags))
+
+        return [entry for entry in self._names.entries + self._weights.entries if not matches(entry)]
+
+    def renamed(self, text: str, is_tag: bool) -> str:
+        return self._rewrite(text, is_tag)[0]
 
     def _rewrite(self, text: str, is_tag: bool) -> tuple[str, float]:
         """Patterns spare the main prompt and the tail, which may be prose."""
@@ -133,20 +147,41 @@ class TagRules(RuleSettings):
         return self._known[text, is_tag]
 
     def _is_spared(self, word: str) -> bool:
-        return _is_emoticon(word) or word.rstrip(",.") in self._trigger.replace(",", "").split()
+        bare = word.rstrip(",.")
+        return _is_emoticon(word) or self._is_underscored(bare) or bare in self._trigger.replace(",", "").split()
 
-    def _put_trigger_first(self, draft: Draft) -> None:
-        lexicon, words = draft.lexicon, self._trigger.split(JOINER)
-        wanted = draft.option("regularises") == 0
-        draft.fates[wanted & draft.tags & np.isin(draft.pieces, lexicon.numbers(words))] = Fate.ABSENT
-        mains = wanted & (draft.roles == Role.MAIN)
+    @staticmethod
+    def _is_underscored(word: str) -> bool:
+        return bool(_UNDERSCORED.fullmatch(word))
+
+    def _fill_trigger_places(self, draft: Draft) -> Mask:
+        """Returns, as a column, which captions have the trigger within their text now."""
+        lexicon = draft.lexicon
+        holding = [piece for piece in np.unique(draft.pieces).tolist() if TRIGGER_PLACE in lexicon.texts[piece]]
+        cells = np.isin(draft.pieces, holding) & draft.real
+        texts = lexicon.texts[draft.pieces[cells]]
+        within_text = cells & (draft.pieces != lexicon.numbers([TRIGGER_PLACE]))
+        regularises = draft.option("regularises")[np.nonzero(cells)[0], 0]
+        draft.pieces[cells] = lexicon.numbers(
+            clean(text.replace(TRIGGER_PLACE, "" if bare else self._trigger))
+            for text, bare in zip(texts, regularises, strict=True)
+        )
+        draft.fates[draft.pieces == 0] = Fate.ABSENT
+        return within_text.any(axis=1, keepdims=True)
+
+    def _put_trigger_first(self, draft: Draft, wanted: Mask) -> None:
+        lexicon = draft.lexicon
+        words = self._trigger.split(JOINER)
+        later = (draft.places > 0) & (draft.roles < Role.TAIL)
+        draft.fates[wanted & later & np.isin(draft.pieces, lexicon.numbers(words))] = Fate.ABSENT
+        mains = wanted & (draft.places == 0)
         leading = re.compile(re.escape(self._trigger) + r"(?![\w-])", re.IGNORECASE)
         draft.pieces[mains] = lexicon.numbers(
             self._trigger if main in ("", *words) else main if leading.match(main) else self._trigger + JOINER + main
             for main in lexicon.texts[draft.pieces[mains]]
         )
         draft.fates[mains & (draft.fates == Fate.ABSENT)] = Fate.SEEN
-        draft.sort(draft.roles != Role.MAIN)
+        draft.sort(draft.places > 0)
 
 
 def _merge_twins(draft: Draft) -> None:
@@ -156,4 +191,10 @@ def _merge_twins(draft: Draft) -> None:
     draft.fates.put(np.delete(cells, np.unique(owners, return_index=True)[1]), Fate.ABSENT)
 
 
-_NO_RULES = TagRules()
+def _as_caption(draft: Draft, row: int) -> Caption:
+    """A row whose first cell is its main prompt."""
+    texts = draft.lexicon.texts[np.where(draft.real[row], draft.pieces[row], 0)]
+    roles = draft.roles[row]
+    columns = (texts, draft.weights[row], draft.kinds[row], roles == Role.MAIN)
+    body = map(Piece, *(column[roles != Role.TAIL].tolist() for column in columns))
+    return Caption.of(list(body), "".join(texts[roles == Role.TAIL]))

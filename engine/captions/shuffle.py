@@ -7,6 +7,7 @@ import numpy as np
 
 from ..randomness import uniform
 from ..settings.captions import ShuffleSettings
+from .caption import Caption
 from .draft import Draft, Mask, Role
 
 if TYPE_CHECKING:
@@ -26,26 +27,38 @@ class Shuffle(ShuffleSettings):
             self.weighted_shuffle or other.weighted_shuffle,
         )
 
+    def heeds_weights(self, caption: Caption) -> bool:
+        if caption.weighted:
+            return self.weighted_shuffle and caption.shuffle_tags is not False
+        return self.shuffle_tags if caption.shuffle_tags is None else caption.shuffle_tags
+
     def mark_kept(self, draft: Draft) -> None:
         held = draft.option("keep_tags", self.keep_tags) * ~self._by_weight(draft)
         if held.any():
             tags = draft.tags
             draft.roles[tags & (np.cumsum(tags, axis=1) <= held)] = Role.KEPT
 
-    def apply(self, draft: Draft, recipe: "Recipe") -> None:
+    def mark_shuffled(self, draft: Draft) -> Mask:
         self.mark_kept(draft)
         asked = draft.option("shuffle_tags", self._by_weight(draft) | self.shuffle_tags) > 0
         moving = asked & (draft.roles == Role.TAG) & draft.tags
+        draft.roles[moving] = Role.SHUFFLED
+        return moving
+
+    def apply(self, draft: Draft, recipe: "Recipe") -> None:
+        moving = self.mark_shuffled(draft)
         if not moving.any():
             return
-        draft.roles[moving] = Role.SHUFFLED
         weights = draft.weights if self.weighted_shuffle else np.where(draft.option("weighted"), 1, draft.weights)
         # Sorting by Gumbel noise less log weight draws without replacement in proportion to weight
         # (Efraimidis and Spirakis, 2006).
         ranks = np.log(-np.log(uniform(draft.occasions.keys[:, None], "shuffle", draft.places)))
         with np.errstate(divide="ignore"):
             ranks -= np.maximum(np.log(weights), -_WEIGHTLESS)
-        draft.sort(np.where(moving, ranks, np.where(draft.roles == Role.TAIL, _IN_PLACE, -_IN_PLACE)))
+        ranks = np.where(moving, ranks, np.where(draft.roles == Role.TAIL, _IN_PLACE, -_IN_PLACE))
+        if draft.kinds.any():  # no tag passes a sentence
+            ranks += 3 * _IN_PLACE * np.cumsum(draft.sentences, axis=1)
+        draft.sort(ranks)
 
     def _by_weight(self, draft: Draft) -> Mask:
         return (draft.option("weighted") > 0) & self.weighted_shuffle

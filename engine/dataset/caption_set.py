@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..captions.caption import Caption
-from ..captions.draft import CaptionTable, Draft, Occasions, row_widths
+from ..captions.draft import CaptionTable, Draft, Occasions, draft_of, row_widths
 from ..captions.draw import Draw, read_draws
 from ..captions.dropout import CaptionDropout, TagDropout
-from ..captions.lexicon import Ints
+from ..captions.lexicon import Ints, Lexicon
 from ..captions.recipe import Recipe, Step
 from ..captions.rules import TagRules
 from ..errors import TagloomError
@@ -73,7 +73,30 @@ class CaptionSet:
     def counted_by(self, tokenizer: str | None = None) -> "CaptionSet":
         """For a model with this tokenizer. None is for an unknown model."""
         tokenizer = tokenizer or self.recipe.limit.tokenizer or self.expected_tokenizer
-        return replace(self, recipe=self.recipe.counted_by(tokenizer))
+        limit = self.recipe.limit
+        grows = limit.grows and not limit.max_tokens and tokenizer == limit.counter == "clip"
+        return replace(self, recipe=self.recipe.counted_by(tokenizer, self._room_needed() if grows else None))
+
+    def _room_needed(self) -> int:
+        """For the longest caption. It is kept with the dataset, since previews ask at every redraw."""
+        recipe = self.recipe
+        key = (recipe.variants, recipe.rules, recipe.shuffle, recipe.limit.truncate)
+        if key not in self.dataset.rooms_needed:
+            captions = [example.caption for example in self.dataset.examples if example.multiply]
+            if self.varies:
+                captions = [longest for caption in captions for longest in recipe.variants.longest(caption)]
+            room = recipe.limit.chunk
+            lexicon = Lexicon(recipe.limit.counter)
+            for block in _in_blocks(row_widths(captions)):
+                if room < recipe.limit.most:
+                    room = max(room, recipe.room_needed(draft_of(captions[block], lexicon)))
+            self.dataset.rooms_needed[key] = room
+        return self.dataset.rooms_needed[key]
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether any caption's text is drawn from lines or wildcards."""
+        return any(self.recipe.variants.varies(example.caption) for example in self.dataset.examples)
 
     def accepted(self) -> "CaptionSet":
         return replace(self, dataset=self.dataset.accepted())
@@ -106,7 +129,7 @@ class CaptionSet:
 
     @cached_property
     def _table(self) -> CaptionTable:
-        return CaptionTable([example.caption for example in self.dataset.examples], self.recipe.limit.counter)
+        return CaptionTable([example.caption for example in self.dataset.examples], Lexicon(self.recipe.limit.counter))
 
     @cached_property
     def _widths(self) -> Ints:
@@ -140,10 +163,10 @@ class CaptionSet:
         rows, keys, variants = samples.rows, self.keys(samples), self.recipe.variants
         turns = samples.epoch * np.maximum(self.multiplies[rows].astype(np.int64), 1) + samples.repeats
         occasions = Occasions(keys, self._image_keys[rows], turns)
-        if variants.active:
+        if self.varies:
             pairs = zip(rows.tolist(), keys.tolist(), strict=True)
             chosen = [variants.choose(self.dataset.examples[row].caption, key) for row, key in pairs]
-            draft = CaptionTable(chosen, self.recipe.limit.counter).draft(np.arange(len(rows)), occasions)
+            draft = CaptionTable(chosen, Lexicon(self.recipe.limit.counter)).draft(np.arange(len(rows)), occasions)
         else:
             draft = self._table.draft(rows, occasions)
         self.recipe.apply(draft)
@@ -151,12 +174,7 @@ class CaptionSet:
 
     def blocks(self, samples: Samples) -> Iterator[Samples]:
         """`samples` in runs that make drafts of a bounded size."""
-        widths, start = self._widths[samples.rows], 0
-        while start < len(widths):
-            widest = np.maximum.accumulate(widths[start : start + _BLOCK_CELLS // 2])
-            end = start + max(1, int((widest * np.arange(1, len(widest) + 1) <= _BLOCK_CELLS).sum()))
-            yield samples.take(slice(start, end))
-            start = end
+        return map(samples.take, _in_blocks(self._widths[samples.rows]))
 
     def read(self, samples: Samples, draft: Draft) -> Iterator[Draw]:
         pairs = zip(samples.rows.tolist(), samples.repeats.tolist(), strict=True)
@@ -168,3 +186,12 @@ class CaptionSet:
         for number in range(epoch, epoch + epochs):
             for block in self.blocks(self.samples(number)):
                 yield from self.read(block, self.draft(block))
+
+
+def _in_blocks(widths: Ints) -> Iterator[slice]:
+    start = 0
+    while start < len(widths):
+        widest = np.maximum.accumulate(widths[start : start + _BLOCK_CELLS // 2])
+        end = start + max(1, int((widest * np.arange(1, len(widest) + 1) <= _BLOCK_CELLS).sum()))
+        yield slice(start, end)
+        start = end

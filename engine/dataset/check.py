@@ -15,6 +15,7 @@ from .buckets import Framing, frame
 from .caption_set import CaptionSet
 from .images import Picture
 from .plan import Plan
+from .rule_doubts import preview_warnings, unfilled_trigger
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,10 @@ class Check:
     def warnings(self) -> list[Problem]:
         dataset = self.captions.dataset
         return [
-            *dataset.warnings,
+            *preview_warnings(self.captions),
             *dataset.remarks,
-            *doubts.camera_names(dataset.examples),
+            *filter(None, [unfilled_trigger(self.captions)]),
+            *doubts.unsplit_tags(dataset.examples),
             *doubts.duplicates(dataset.examples, self.pictures),
             *doubts.small_images(dataset.examples, self.pictures, self.framings),
             *doubts.caption_doubts(self.captions),
@@ -121,11 +123,7 @@ class Check:
 
     def _problems(self, warnings: list[Problem], most: int | None) -> Iterator[str]:
         yield from _first([f"Error: {error}" for error in self.captions.dataset.errors], most and 10 * most)
-        kinds: dict[str, list[str]] = {}
-        for warning in warnings:
-            kinds.setdefault(warning.kind, []).append(f"Warning: {warning}")
-        for lines in kinds.values():
-            yield from _first(lines, most)
+        yield from describe_warnings(warnings, most)
 
     def _totals(self, warnings: list[Problem], most: int | None, sized: bool) -> Iterator[str]:
         facts, errors = self.facts, self.captions.dataset.errors
@@ -140,6 +138,15 @@ class Check:
             yield "  Cropping takes {mean:.1%} of an image on average, and {max:.1%} at most.".format(
                 **facts["crop_loss"]
             )
+
+
+def describe_warnings(warnings: Sequence[Problem], most: int | None) -> Iterator[str]:
+    """With at most `most` of each kind."""
+    kinds: dict[str, list[str]] = {}
+    for warning in warnings:
+        kinds.setdefault(warning.kind, []).append(f"Warning: {warning}")
+    for lines in kinds.values():
+        yield from _first(lines, most)
 
 
 def _first(lines: list[str], most: int | None) -> list[str]:

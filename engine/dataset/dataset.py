@@ -1,6 +1,6 @@
 """A dataset: images with their captions and options, and what was wrong with the files."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..captions.caption import Caption
@@ -36,6 +36,7 @@ class Dataset:
     files: tuple[str, ...] = ()  # every caption, list and option file that was read
     sources: tuple[DatasetSettings, ...] = ()  # how it was read, with absolute paths
     skip_bad_files: bool = False
+    rooms_needed: dict[object, int] = field(default_factory=dict, init=False, repr=False, compare=False)  # a memo
 
     def accepted(self) -> "Dataset":
         """This dataset fit for use, or one error that names every bad file."""

@@ -8,28 +8,22 @@ from dataclasses import replace
 from typing import Any
 
 from ..captions.recipe import Recipe
-from ..captions.rules import TagRules
 from ..captions.tokenizer import clip_tokenizer
-from ..captions.variants import Variants
 from ..errors import Problem
 from .buckets import Framing
 from .caption_set import CaptionSet
 from .dataset import Example
 from .images import Picture
 
-_CAMERA_NAME = re.compile(
-    r"(_?(img|mg|dsc[nf]?|dcim|pxl|dji|gopr|pict?|p|sam|wp|mvimg|image|photo|scan|untitled|download|comfyui)?"
-    r"[\W_\d]*(p\d+|wa\d+)?|(screen ?shot|whatsapp image)[\W_]*\d.*|[\da-f-]{16,})",
-    re.IGNORECASE,
-)
 _USUAL_SHARE = 0.6  # of a folder's captions, for words to count as its trigger
 
 
-def camera_names(examples: Sequence[Example]) -> Iterator[Problem]:
+def unsplit_tags(examples: Sequence[Example]) -> Iterator[Problem]:
     for example in examples:
-        if example.captioned_by_name and _CAMERA_NAME.fullmatch(" ".join(example.caption.pieces)):
-            cause = f"has no caption, so it would be taught as '{example.caption.main}'"
-            yield Problem(cause, "Write a caption in a .txt file of the same name.", example.path, kind="camera_name")
+        caption = example.caption
+        if not caption.tags and len(re.findall(r"[^\W_]_\w\S* ", caption.main + " ")) >= 3:
+            cause = "its caption looks like tags with spaces between them, and is read as one prompt"
+            yield Problem(cause, "Set caption_separator to a space.", example.path, kind="separator")
 
 
 def duplicates(examples: Sequence[Example], pictures: Sequence[Picture]) -> Iterator[Problem]:
@@ -51,37 +45,42 @@ def small_images(
 def caption_doubts(captions: CaptionSet) -> Iterator[Problem]:
     """Judged on the captions as the tag rules leave them, with no shuffle, dropout or length limit."""
     recipe, examples = captions.recipe, captions.dataset.examples
-    steps = [step for step in recipe.steps if isinstance(step, Variants | TagRules)]
     unset: dict[str, Any] = dict.fromkeys(("shuffle_tags", "tag_dropout", "cond_dropout", "max_caption_length"))
     plain = captions.only(example._replace(caption=example.caption._replace(**unset)) for example in examples)
-    plain = replace(plain, recipe=Recipe(recipe.seed, (*steps, replace(recipe.limit, balanced_order=False))))
+    plain = replace(
+        plain, recipe=Recipe(recipe.seed, (recipe.variants, *recipe.rules, replace(recipe.limit, balanced_order=False)))
+    )
     pieces: list[list[str]] = []
     for block in plain.blocks(plain.once()):
         draft = plain.draft(block)
         pieces += ([text for text in row if text] for row in draft.lexicon.texts[draft.pieces * draft.real].tolist())
         for row, draw in zip(block.rows, plain.read(block, draft), strict=True):
             if draw.shortened or draw.dropped:
-                yield _over_limit(examples[row], draw.shortened, len(draw.dropped), recipe)
+                yield _over_limit(examples[row], draw.shortened, draw.dropped, recipe)
     yield from _spellings(examples, pieces)
     folders = defaultdict(list)
     for example, own in zip(examples, pieces, strict=True):
         if not example.caption.regularises:
             folders[posixpath.dirname(example.name)].append((example, own))
-    if not any(step.trigger for step in steps if isinstance(step, TagRules)):
+    if not any(rules.trigger for rules in recipe.rules):
         for folder in folders.values():
             yield from _missing_trigger(folder)
 
 
-def _over_limit(example: Example, shortened: bool, cut: int, recipe: Recipe) -> Problem:
-    limit = f"{recipe.limit.room} tokens"
+def _over_limit(example: Example, shortened: bool, cut: list[str], recipe: Recipe) -> Problem:
+    limit = recipe.limit
+    sentences = {piece.text for piece in example.caption.body if piece.is_sentence}
     if shortened:
-        cause, remedy = f"its main prompt alone is over {limit}, so its end is never seen", "Shorten it"
+        cause = f"its main prompt or first sentence is over {limit.room} tokens, so its end is never seen"
+        remedy = "Shorten it"
+    elif sentences.intersection(cut):
+        cause = f"its caption is over {limit.room} tokens, so its last sentences are never seen"
+        remedy = "Shorten it"
     else:
-        cause, remedy = (
-            f"its caption is over {limit} by {cut} tag{'s' * (cut > 1)}",
-            "See in the tag exposure which are rarely seen",
-        )
-    return Problem(cause, f"{remedy}, or raise max_tokens.", example.path, kind="over_limit")
+        cause = f"its caption is over {limit.room} tokens by {len(cut)} {'tags' if cut[1:] else 'tag'}"
+        remedy = "See in the tag exposure which are rarely seen"
+    remedy += ", or raise max_tokens." if limit.room < limit.most else "."
+    return Problem(cause, remedy, example.path, kind="over_limit")
 
 
 def _spellings(examples: Sequence[Example], pieces: list[list[str]]) -> Iterator[Problem]:

@@ -6,16 +6,18 @@ import re
 import shutil
 import time
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
-from ..captions.caption import JOINER, Caption, check_tag_count, clean, even, parse_caption, split_tags
+from ..captions.caption import BARS, Caption, Kind, Piece, as_line, clean, even, split_tags, written
 from ..errors import TagloomError
 from ..files import numbered, publishing, read_bytes
 from ..settings import Setting
 from .dataset import Dataset
-from .folder import NO_CAPTIONS, surroundings
+from .folder import surroundings
 from .layers import merge
 from .reader import TEXT, YAML, Reader, sidecar_paths
+from .side_files import NO_CAPTIONS
 from .yaml_writing import with_caption
 
 BACKUP = ".tagloom-backup"
@@ -31,7 +33,7 @@ class Sidecars:
     yamls: dict[str, str]  # their text, by path
     texts: list[str]
     in_yaml: bool  # a YAML file holds part of the caption
-    separator: str | None
+    reader: Reader
     stamp: str  # of their content
 
     @classmethod
@@ -54,7 +56,7 @@ class Sidecars:
         stamp = hashlib.sha256(ascii([(path, read_bytes(path)) for path in yamls + texts]).encode()).hexdigest()
         in_yaml = any(layer.caption for layer in layers[: len(yamls)])
         inherited = [piece for piece in whole.pieces if piece not in own.pieces]
-        return cls(image, own, inherited, {p: reader.text(p) for p in yamls}, texts, in_yaml, reader.separator, stamp)
+        return cls(image, own, inherited, {p: reader.text(p) for p in yamls}, texts, in_yaml, reader, stamp)
 
     @property
     def tag_lines(self) -> str:
@@ -64,14 +66,35 @@ class Sidecars:
 
     def edited(self, main: str, tag_lines: str, tail: str) -> Caption:
         """From what the editor holds: a tag on each line, with ` * weight` behind it unless that is 1."""
-        main, tail, tags = clean(main), clean(tail), {}
+        main = clean(main)
+        tail = clean(tail)
+        pieces: dict[str, Piece] = {}
         for line in map(clean, tag_lines.splitlines()):
             text, weight = found.groups() if (found := _WEIGHTED.fullmatch(line)) else (line, "1")
-            for tag in [text] if text in self.own.tags else split_tags(text, self.separator):
-                if tag not in (main, tail):
-                    tags[tag] = _WEIGHT.parse(weight)
-        check_tag_count(len(tags))
-        return Caption(main, tuple(tags), tuple(tags.values()), tail)
+            for piece in self._pieces(text):
+                if piece.text not in (main, tail):
+                    pieces[piece.text] = piece._replace(weight=_WEIGHT.parse(weight), is_main=False)
+        first, *others = self._pieces(main) or [Piece("")]
+        body = [Piece(main) if others else first, *pieces.values()]
+        # A new tag belongs to the list that it stands in, and so before that list's full stop.
+        runs = [list(run) for _, run in groupby(body, lambda piece: piece.is_sentence)]
+        body = [
+            piece._replace(kind=Kind.STOPPED) if any(other.kind == Kind.STOPPED for other in run) else piece
+            for run in runs
+            for piece in run
+        ]
+        caption = Caption.of(body, tail)
+        if any(piece.is_sentence for piece in body) and not self.in_yaml and caption.weights == even(len(caption.tags)):
+            return self.reader.parse(as_line(caption, self.reader.separator))  # what is a sentence depends on the rest
+        return caption
+
+    def _pieces(self, line: str) -> list[Piece]:
+        """A line that was there stays what it was."""
+        if known := [piece for piece in self.own.body if piece.text == line]:
+            return known[:1]
+        if self.in_yaml:
+            return list(map(Piece, split_tags(line, self.reader.separator)))
+        return [piece for piece in self.reader.parse(line).body if piece.text]
 
     def save(self, caption: Caption, stamp: str) -> str:
         """`stamp` is that of the files when the editing began. Returns what was done, in words."""
@@ -79,10 +102,13 @@ class Sidecars:
             raise TagloomError("its caption changed on disk meanwhile", "Press Revert, then edit again.", self.image)
         if _content(caption) == _content(self.own):
             return "Nothing has changed."
-        text = _as_text(caption, self.separator)
+        text = _as_text(caption, self.reader)
         as_yaml = bool(caption.pieces) and (self.in_yaml or text is None)
         if as_yaml and caption.tail:
             raise TagloomError("This caption needs a YAML file, which has no ending", "Move the ending into the tags.")
+        if as_yaml and any(piece.is_sentence for piece in caption.body[1:]):
+            remedy = "Leave out the weights, or move the sentences into the main prompt."
+            raise TagloomError("This caption needs a YAML file, where its sentences would be shuffled", remedy)
         # Only one file may hold the caption, since the reader would merge them.
         contents: dict[str, str | None] = dict.fromkeys(self.texts)
         if self.in_yaml:
@@ -111,12 +137,13 @@ def _content(caption: Caption) -> tuple[object, ...]:
     return caption.main, caption.tags, caption.weights, caption.tail
 
 
-def _as_text(caption: Caption, separator: str | None) -> str | None:
+def _as_text(caption: Caption, reader: Reader) -> str | None:
     """A line that reads back as this caption, if there is one."""
-    joiner = f"{separator} " if separator else JOINER
-    marked = f"{caption.main} ||| {joiner.join(caption.tags)}" + f" ||| {caption.tail}" * bool(caption.tail)
-    lines = (joiner.join(caption.pieces), marked) if caption.weights == even(len(caption.tags)) else ()
-    return next((line for line in lines if _content(parse_caption(line, separator)) == _content(caption)), None)
+    if caption.weights != even(len(caption.tags)):
+        return None
+    plain = as_line(caption, reader.separator)
+    marked = f"{caption.main} {BARS} {written(caption.body[1:], reader.separator)}"
+    return next((line for line in (plain, marked) if _content(reader.parse(line)) == _content(caption)), None)
 
 
 def _replace_files(contents: dict[str, str | None]) -> Path | None:

@@ -43,7 +43,7 @@ def measure_exposure(captions: CaptionSet, epoch: int, epochs: int) -> Exposure:
         for block in captions.blocks(samples):
             draft = captions.draft(block)
             # Which tags an image has is known after one draw, unless its text varies.
-            tally.add(draft, block.rows, captions.recipe.variants.active or not draws[block.rows].all())
+            tally.add(draft, block.rows, captions.varies or not draws[block.rows].all())
             shortened += int(draft.shortened.sum())
         draws += np.bincount(samples.rows, minlength=len(examples))
     rows, tags = tally.owners()
@@ -68,7 +68,7 @@ class _Tally:
         self._unmerged = 0
 
     def add(self, draft: Draft, rows: Ints, note_owners: bool) -> None:
-        counted = (draft.roles != Role.MAIN) & draft.real
+        counted = (draft.roles != Role.MAIN) & draft.real & ~draft.sentences
         # A tag that a caption holds twice counts once, where it fares best.
         draws, columns = np.nonzero(counted)
         pieces, inverse = np.unique(draft.pieces[counted], return_inverse=True)

@@ -13,13 +13,22 @@ from .dataset import Dataset
 from .folder import read_folder
 from .index import Index
 from .join import regularised
-from .kohya import read_toml
-from .lists import read_list
+from .kohya import as_json_config, read_config, read_toml
+from .lists import MAX_LIST_BYTES, read_list
 from .reader import Reader
+
+
+def _read_table(reader: Reader, path: str) -> None:
+    text = reader.text(path, MAX_LIST_BYTES)
+    if path.lower().endswith(".json") and (config := as_json_config(path, text)):
+        read_config(reader, path, config)
+    else:
+        read_list(reader, path, text)
+
 
 _FILES: dict[str, Callable[[Reader, str], None]] = {
     ".toml": read_toml,
-    **dict.fromkeys((".json", ".jsonl", ".csv", ".tsv"), read_list),
+    **dict.fromkeys((".json", ".jsonl", ".csv", ".tsv"), _read_table),
 }
 _WANTED = "Give the folder that holds your images, a kohya dataset TOML, or a JSON, JSONL or CSV list."
 
@@ -28,9 +37,8 @@ def read_dataset(settings: DatasetSettings) -> Dataset:
     dataset = _read(settings)
     if not settings.regularisation_data:
         return dataset
-    return regularised(
-        dataset, _read(replace(settings, data=settings.regularisation_data)), settings.regularisation_weight
-    )
+    others = _read(replace(settings, data=settings.regularisation_data, regularisation_weight=1))
+    return regularised(dataset, others, settings.regularisation_weight)
 
 
 def _read(settings: DatasetSettings) -> Dataset:
@@ -48,7 +56,8 @@ def _read(settings: DatasetSettings) -> Dataset:
             read(reader, str(path))
         index.keep(dataset := reader.dataset(), reader)
     if not dataset.examples and not dataset.errors:
-        raise TagloomError("no images found", "Add jpg, png, webp or bmp files, or pick another dataset.", path)
+        remedy = "Add jpg, png, webp or bmp files, or pick another dataset."
+        raise TagloomError("no images found", "\n".join([remedy, *map(str, dataset.warnings[:10])]), path)
     source = replace(settings, data=str(path), regularisation_data=None)
     return replace(dataset, sources=(source,), skip_bad_files=settings.skip_bad_files)
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import zlib
 from contextlib import suppress
 from functools import cache
 from itertools import accumulate, chain, pairwise, repeat
@@ -29,20 +30,26 @@ def _code_digest() -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
+def _seal(content: bytes) -> bytes:
+    """The first line of a file. It no longer fits once the code has changed, or the file is damaged."""
+    return f'["{_code_digest()}", {zlib.crc32(content)}]'.encode("ascii")
+
+
 class Index:
     def __init__(self, source: str) -> None:
         self._folder = cache_folder() / "index" / hashlib.sha256(os.fsencode(source)).hexdigest()[:24]
 
     def load(self, part: str) -> dict[str, Any]:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            stored = json.loads((self._folder / f"{part}.json").read_bytes())
-            if stored["code"] == _code_digest():
-                return dict(stored["content"])
+            seal, _, content = (self._folder / f"{part}.json").read_bytes().partition(b"\n")
+            if seal == _seal(content):
+                return dict(json.loads(content))
         return {}
 
     def save(self, part: str, content: dict[str, Any]) -> None:
+        data = json.dumps(content).encode("ascii")
         with suppress(OSError), publishing(self._folder / f"{part}.json") as scratch:  # it only saves time
-            scratch.write_text(json.dumps({"code": _code_digest(), "content": content}), encoding="ascii")
+            scratch.write_bytes(_seal(data) + b"\n" + data)
 
     def dataset(self, settings: DatasetSettings) -> Dataset | None:
         stored = self.load("dataset")
@@ -62,10 +69,16 @@ class Index:
             self.save("yaml", reader.parsed)
 
 
-def _reading(settings: DatasetSettings) -> list[str | None]:
+def _reading(settings: DatasetSettings) -> list[object]:
     """What else decides how the same files are read. A list's paths may start at the working folder."""
     start = None if typed_path(settings.data or "").is_dir() else os.getcwd()
-    return [settings.caption_encoding, settings.caption_separator, start]
+    return [
+        settings.caption_encoding,
+        settings.caption_separator,
+        settings.keep_sentences,
+        settings.regularisation_weight,
+        start,
+    ]
 
 
 def _columns(examples: tuple[Example, ...]) -> dict[str, Any]:
@@ -89,6 +102,7 @@ def _columns(examples: tuple[Example, ...]) -> dict[str, Any]:
 def _examples(stored: dict[str, Any]) -> tuple[Example, ...]:
     counts, columns = stored["counts"], stored["fields"]
     columns["lines"] = [tuple(map(Caption.from_json, lines)) if lines else () for lines in columns["lines"]]
+    columns["kinds"] = list(map(tuple, columns["kinds"]))
     fields = {name: column if len(column) > 1 else repeat(column[0]) for name, column in columns.items()}
     tags = tuple(map(stored["vocabulary"].__getitem__, stored["tags"]))
     fields["tags"] = [tags[start:end] for start, end in pairwise([0, *accumulate(counts)])]

@@ -1,4 +1,4 @@
-"""Files that list images with their captions: Hugging Face metadata, EveryDream2's JSON and kohya's metadata JSON."""
+"""Files that list images with their captions: those of Hugging Face, EveryDream2, kohya and diffusion-pipe."""
 
 import csv
 import io
@@ -30,9 +30,13 @@ class Row(NamedTuple):
     layers: list[Layer]
 
 
-def read_list(reader: Reader, path: str) -> None:
+class _Choices(list[str]):
+    """Captions of which each draw takes one."""
+
+
+def read_list(reader: Reader, path: str, text: str) -> None:
     """A list as the whole dataset: only its images count."""
-    for row in read_rows(reader, path, missing=reader.errors):
+    for row in _rows(reader, path, _records(path, text), reader.errors):
         with reader.collecting(row.image):
             folder, image = os.path.split(row.image)
             captioned = any(layer.caption for layer in row.layers)
@@ -42,8 +46,27 @@ def read_list(reader: Reader, path: str) -> None:
 
 def read_rows(reader: Reader, path: str, missing: list[Problem], images: str | None = None) -> list[Row]:
     """Rows that name no existing image go to `missing`. Paths start at `images`, else beside the list."""
-    text, suffix = reader.text(path, MAX_LIST_BYTES), os.path.splitext(path)[1].lower()
-    records = _csv(path, text) if suffix in (".csv", ".tsv") else _json(path, text, suffix == ".jsonl")
+    return _rows(reader, path, _records(path, reader.text(path, MAX_LIST_BYTES)), missing, images)
+
+
+def read_caption_table(reader: Reader, path: str) -> list[Row]:
+    """diffusion-pipe's captions.json. Other programs use that name for other things, which stay unread."""
+    records = _records(path, reader.text(path, MAX_LIST_BYTES))
+    named = (record for record in records if isinstance(record[1], dict) and record[1].keys() & _IMAGE_KEYS)
+    rows = _rows(reader, path, named, reader.remarks)
+    if not rows:
+        reader.read_files.remove(path)
+    return rows
+
+
+def _records(path: str, text: str) -> Iterator[Record]:
+    suffix = os.path.splitext(path)[1].lower()
+    return _csv(path, text) if suffix in (".csv", ".tsv") else _json(path, text, suffix == ".jsonl")
+
+
+def _rows(
+    reader: Reader, path: str, records: Iterator[Record], missing: list[Problem], images: str | None = None
+) -> list[Row]:
     rows, folders = [], [images] if images else path_starts(path)
     for line, record in records:
         with reader.collecting(path, line):
@@ -89,13 +112,17 @@ def _layers(reader: Reader, path: str, line: int | None, fields: dict[str, Any])
     entries |= text if is_yaml else {}
     layers = []
     if isinstance(entries.get("tags"), str) and "main_prompt" not in entries and not is_yaml:  # kohya's plain text
-        text = "\n".join(", ".join(filter(None, (one, entries["tags"]))) for one in _lines(text).split("\n"))
+        comma = reader.separator or ", "
+        tags = entries["tags"].replace("\n", comma)
+        text = "\n".join(comma.join(filter(None, (one, tags))) for one in _lines(text).split("\n"))
         del entries["tags"]
     if entries:
         nodes: dict[str, Node] = {key: as_node(value, line) for key, value in entries.items()}
         layer, warnings = read_layer(YamlFile(path, ""), nodes, reader.separator)
         reader.warnings += warnings
         layers.append(own(layer))
+    if isinstance(text, _Choices):
+        layers.append(Layer(None, {"one_line": True}))
     if text is not None and not is_yaml:
         layers.append(_text_layer(reader, path, line, _lines(text)))
     elif "file_name" in fields and not any(layer.caption for layer in layers):
@@ -121,23 +148,31 @@ def _text_layer(reader: Reader, path: str, line: int | None, text: str) -> Layer
     return reader.text_layer(path, text.replace("\r", "\n"), line)
 
 
-def _json(path: str, text: str, by_line: bool) -> Iterator[Record]:
-    def parse(source: str, line: int | None) -> Any:
-        try:
-            return json.loads(source, parse_int=str, parse_float=str)
-        except (ValueError, RecursionError) as error:
-            remedy = "Check its commas and quotes. A backslash is written twice."
-            cause = f"not valid JSON ({getattr(error, 'msg', 'nested too deeply')})"
-            raise TagloomError(cause, remedy, path, line or getattr(error, "lineno", None)) from None
+def parse_json(path: str, text: str, line: int | None = None, numbers_as_text: bool = True) -> Any:
+    try:
+        return json.loads(text, parse_int=str, parse_float=str) if numbers_as_text else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        remedy = "Check its commas and quotes. A backslash is written twice."
+        cause = f"not valid JSON ({getattr(error, 'msg', 'nested too deeply')})"
+        raise TagloomError(cause, remedy, path, line or getattr(error, "lineno", None)) from None
 
+
+def _json(path: str, text: str, by_line: bool) -> Iterator[Record]:
     if by_line and not text.lstrip().startswith("["):
-        yield from ((line, parse(row, line)) for line, row in enumerate(text.split("\n"), 1) if row.strip())
-    elif isinstance(content := parse(text, None), dict):  # kohya's: entries by image
-        yield from (
-            (None, {"image": key, **value} if isinstance(value, dict) else key) for key, value in content.items()
-        )
+        yield from ((line, parse_json(path, row, line)) for line, row in enumerate(text.split("\n"), 1) if row.strip())
+    elif isinstance(content := parse_json(path, text), dict):
+        yield from ((None, _entry(image, value)) for image, value in content.items())
     else:
         yield from ((None, entry) for entry in (content if isinstance(content, list) else [content]))
+
+
+def _entry(image: str, value: Any) -> Any:
+    """kohya gives each image its fields, and diffusion-pipe its captions."""
+    if isinstance(value, dict):
+        return {"image": image, **value}
+    if isinstance(value, list) and all(isinstance(text, str) for text in value):
+        return {"image": image, "caption": _Choices(" ".join(text.splitlines()) for text in value)}
+    return {"image": image, "caption": value} if isinstance(value, str) else image
 
 
 def _csv(path: str, text: str) -> Iterator[Record]:

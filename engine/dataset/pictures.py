@@ -12,7 +12,9 @@ from ..files import publishing
 from .dataset import Dataset, Example
 
 
-def captioned_pictures(folder: Path, pictures: Iterable[Image.Image], count: int, texts: Sequence[str]) -> Dataset:
+def captioned_pictures(
+    folder: Path, pictures: Iterable[Image.Image], count: int, texts: Sequence[str], keep_sentences: bool = True
+) -> Dataset:
     """One text serves all `count` pictures, or gives each a line. They are kept in `folder`, for resuming."""
     if len(texts) == 1 and count > 1:
         lines = [line for line in texts[0].splitlines() if line.strip()]
@@ -25,5 +27,5 @@ def captioned_pictures(folder: Path, pictures: Iterable[Image.Image], count: int
         if not (path := folder / f"{digest}.png").exists():
             with publishing(path) as scratch:
                 picture.save(scratch, "PNG", compress_level=1)
-        examples.append(Example(f"image {number:06d}", str(path), parse_caption(text)))
+        examples.append(Example(f"image {number:06d}", str(path), parse_caption(text, keep_sentences=keep_sentences)))
     return Dataset(tuple(examples))

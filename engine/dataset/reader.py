@@ -13,11 +13,13 @@ from ..files import MAX_TEXT_BYTES, decode
 from ..settings import DatasetSettings
 from .dataset import Dataset, Example
 from .disk import Disk, Listing, files_among, spelling
+from .file_names import words_of
 from .layers import Layer, merge, own
 from .yaml_captions import read_yaml_layer
 
 YAML, TEXT = (".yaml", ".yml"), (".txt", ".caption")
-_COUNTER = re.compile(r"(_[0-9]+)?( \([0-9]+\))?$")
+# A webui saves these lines under the prompt, in a text file beside each picture.
+_GENERATION_SETTINGS = re.compile(r"^(Negative prompt: |Steps: \d+, Sampler: )", re.MULTILINE)
 
 
 def sidecar_paths(files: Listing, image: str, suffixes: tuple[str, ...]) -> list[str]:
@@ -34,6 +36,7 @@ class Reader:
         self.warnings: list[Problem] = []
         self.remarks: list[Problem] = []
         self.parsed: dict[str, Any] = {}
+        self.read_files: set[str] = set()
         self._root, self._parsed_before = os.path.join(root, ""), parsed
 
     def dataset(self) -> Dataset:
@@ -52,20 +55,28 @@ class Reader:
             self.errors.append(error.problem if error.problem.file else error.problem._replace(file=path, line=line))
 
     def text(self, path: str, limit: int = MAX_TEXT_BYTES) -> str:
+        self.read_files.add(path)
         text, is_unicode = decode(path, self.disk.read(path, limit), self.settings.caption_encoding)
         if not is_unicode:
             cause, remedy = f"read as {self.settings.caption_encoding}", "Check its accents, or save it as UTF-8."
             self.remarks.append(Problem(f"not Unicode, so {cause}", remedy, path, kind="not_unicode"))
         return text
 
+    def parse(self, text: str) -> Caption:
+        return parse_caption(text, self.separator, self.settings.keep_sentences)
+
     def text_layer(self, path: str, text: str, line: int | None = None) -> Layer:
+        if "Steps: " in text and (settings := _GENERATION_SETTINGS.search(text)):
+            text = text[: settings.start()]
+            cause = "holds a webui's generation settings, of which only the prompt is trained"
+            self.remarks.append(Problem(cause, "Check that it describes the picture.", path, line, "unread"))
         with blaming(path, line):
-            caption = parse_caption(text, self.separator)
+            caption = self.parse(text)
         if not (caption.main or caption.tags or caption.tail):
             self.warnings.append(
                 Problem("the caption is empty", "Write one, unless that is meant.", path, line, "empty")
             )
-        return Layer(caption, {})
+        return Layer(caption, {}, text)
 
     def yaml_layer(self, path: str) -> Layer:
         """Parsing YAML is most of a first reading, so a file whose text is known is not parsed again."""
@@ -81,25 +92,35 @@ class Reader:
         return layer
 
     def sidecars(self, files: Listing, image: str, suffixes: tuple[str, ...] = TEXT) -> list[Layer]:
+        texts = sidecar_paths(files, image, suffixes)
+        self.read_files.update(texts)  # even if a bad YAML file comes first
         layers = [own(self.yaml_layer(path)) for path in sidecar_paths(files, image, YAML)]
-        return layers + [self.text_layer(path, self.text(path)) for path in sidecar_paths(files, image, suffixes)]
+        return layers + [self.text_layer(path, self.text(path)) for path in texts]
 
     def example(self, path: str, layers: list[Layer], shared: list[Layer], words: Caption | None = None) -> Example:
         """`layers` are the image's own. Without a caption among them it gets `words`, and without any its file name."""
-        fallback = [Layer(words, {})] if words and not any(layer.caption for layer in layers) else []
-        layers = [*layers, *shared, *fallback]
-        if not any(layer.caption for layer in layers):
-            stem = spelling(os.path.splitext(os.path.basename(path))[0])
-            layers.append(Layer(parse_caption(_COUNTER.sub("", stem), self.separator), {"captioned_by_name": True}))
-        return merge(self._name(path), path, layers)
+        if words and not any(layer.caption for layer in layers):
+            layers = [*layers, Layer(words, {})]
+        if not any(layer.caption for layer in (*layers, *shared)):
+            layers = [*layers, self._name_layer(path)]
+        return merge(self._name(path), path, layers, shared)
 
-    def listed(self, path: str, layers: list[Layer], shared: list[Layer], words: Caption | None = None) -> Example:
+    def listed(self, path: str, layers: list[Layer], shared: list[Layer]) -> Example:
         """An example that a dataset file names. There, a missing caption is more likely a slip than a choice."""
-        example = self.example(path, layers, shared, words)
+        example = self.example(path, layers, shared)
         if example.captioned_by_name:
             cause = "has no caption, so its file name is used"
             self.warnings.append(Problem(cause, "Give it one, unless that is meant.", path, kind="empty"))
         return example
+
+    def _name_layer(self, path: str) -> Layer:
+        if words := words_of(os.path.splitext(os.path.basename(path))[0]):
+            return Layer(self.parse(words), {"captioned_by_name": True})
+        cause = "has no caption, and its name is none, so it is trained with the trigger alone or with no text"
+        self.warnings.append(
+            Problem(cause, "Write a caption in a .txt file of the same name.", path, kind="camera_name")
+        )
+        return Layer(Caption(), {})
 
     def _name(self, path: str) -> str:
         if path.startswith(self._root):

@@ -7,6 +7,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 from ..captions.caption import Caption, parse_caption
@@ -26,10 +27,18 @@ LEGEND = {
     "kept": "kept",
     "shuffled": "shuffled",
     "tag": "in written order",
+    "sentence": "sentence",
     "cut": "cut",
     "out": "dropped out",
 }
-_ROLES = {Role.MAIN: "main", Role.KEPT: "kept", Role.TAG: "tag", Role.SHUFFLED: "shuffled", Role.TAIL: "main"}
+_ROLES = {
+    Role.MAIN: "main",
+    Role.KEPT: "kept",
+    Role.TAG: "tag",
+    Role.SHUFFLED: "shuffled",
+    Role.TAIL: "main",
+    Role.SENTENCE: "sentence",
+}
 
 
 class Chip(NamedTuple):
@@ -52,7 +61,8 @@ def show_draw(captions: CaptionSet, row: int, epoch: int) -> Shown:
         return Shown("", [], 0, f"Epoch {epoch} · not drawn")
     draft, limit = alone.draft(samples), captions.recipe.limit.room
     (draw,) = alone.read(samples, draft)
-    columns = (draft.lexicon.texts[draft.pieces], draft.roles, draft.fates, draft.weights)
+    roles = np.where(draft.sentences, Role.SENTENCE, draft.roles)
+    columns = (draft.lexicon.texts[draft.pieces], roles, draft.fates, draft.weights)
     chips = [
         Chip(text, {Fate.SEEN: _ROLES[role], Fate.DROPPED_OUT: "out"}.get(fate, "cut"), f"{weight:g}" * (weight != 1))
         for text, role, fate, weight in zip(*(column[draft.real].tolist() for column in columns), strict=True)
@@ -66,16 +76,17 @@ def show_draw(captions: CaptionSet, row: int, epoch: int) -> Shown:
 def own_exposure(captions: CaptionSet, row: int) -> Exposure:
     """Of one image's tags, over as many draws as can be made at once."""
     example = captions.dataset.examples[row]
-    draws = min(max(32_000 // (len(example.caption.tags) + 2), 50), 200 if captions.recipe.variants.active else 1000)
+    most = 200 if captions.recipe.variants.varies(example.caption) else 1000
+    draws = min(max(32_000 // (len(example.caption.tags) + 2), 50), most)
     return measure_exposure(captions.only([example._replace(multiply=draws)]), 0, 1)
 
 
-def typed_caption(text: str, separator: str | None) -> Dataset:
+def typed_caption(text: str, separator: str | None, keep_sentences: bool = True) -> Dataset:
     """A dataset of one caption without an image: YAML if it has that format's keys, else text."""
     if len(text) > MAX_TEXT_BYTES:
         raise TagloomError("This text is larger than a caption file may be", "Shorten it.")
     if not re.search(r"(?im)^\s*(main_prompt|tags) *:", text):
-        return Dataset((Example("", "", parse_caption(text, separator)),))
+        return Dataset((Example("", "", parse_caption(text, separator, keep_sentences)),))
     layer, warnings = read_yaml_layer("The YAML", text, separator)
     return Dataset((merge("", "", [own(layer), Layer(Caption(), {})]),), warnings=tuple(warnings))
 
@@ -97,8 +108,11 @@ def thumbnail(path: str, side: int, framing: Framing | None = None) -> Image.Ima
 
 @lru_cache(maxsize=512)
 def _thumbnail(path: str, side: int, framing: Framing | None, *_: int) -> Image.Image:
-    image = load_pixels(path, side)
-    image.thumbnail((side, side))
+    def shrink(whole: Image.Image) -> Image.Image:
+        whole.thumbnail((side, side))
+        return whole.copy()
+
+    image = load_pixels(path, shrink, at_least=side)
     if framing:
         scale = min(image.width / framing.width, image.height / framing.height)
         left, top = round((image.width - scale * framing.width) / 2), round((image.height - scale * framing.height) / 2)

@@ -42,7 +42,8 @@ def write_dataset(folder: Path) -> None:
     _write_scenes(folder / "zib", (Scene("cross", *look) for look in looks))
     # Without reminders, the model would turn every shape into a cross.
     _write_scenes(
-        folder / "reminders", (Scene(s, *looks[(7 * n + 5 * m) % 20]) for n, s in enumerate(SHAPES) for m in range(4))
+        folder / "reminders",
+        (Scene(s, *looks[(7 * n + 5 * m + 2) % 20]) for n, s in enumerate(SHAPES) for m in range(4)),
     )
 
 

@@ -16,12 +16,15 @@ class DatasetSettings(Group):
         None, "A folder of images and captions, a kohya dataset TOML, or a JSON, JSONL or CSV list."
     )
     caption_encoding: str = setting(DEFAULT_ENCODING, "The encoding of caption files that are not Unicode.")
-    caption_separator: str | None = setting(None, "What separates tags in caption files, in place of commas.")
+    caption_separator: str | None = setting(
+        None, "What separates tags in caption files, in place of commas. It may be a space.", takes_spaces=True
+    )
     skip_bad_files: bool = setting(False, "Leave out images that are broken or have a broken caption.")
     regularisation_data: str | None = setting(
         None, "A second dataset that shows the class without your subject. It is drawn as often as the first."
     )
     regularisation_weight: float = setting(1.0, "How much a regularisation image counts.", 0, 1000)
+    keep_sentences: bool = setting(True, "Keep sentences whole and in place. Turned off, every comma separates tags.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,11 +50,11 @@ class VariantSettings(Group):
 
 @dataclass(frozen=True)
 class RuleSettings(Group):
-    trigger: str | None = setting(None, "A word or phrase to put first in every caption.")
+    trigger: str | None = setting(None, "A word or phrase to put first in every caption, or in place of [trigger].")
     remove_tags: str | None = setting(None, "Tags to leave out, such as: watermark, * username. A * matches any text.")
     rename_tags: str | None = setting(None, "Tags to rename, such as: 1girl -> woman, * smile -> smile.")
     tag_weights: str | None = setting(None, "Weights for the shuffle, such as: smile: 2, * background: 0.3.")
-    underscores_to_spaces: bool = setting(False, "Teach long_hair as long hair. Emoticons such as ^_^ stay.")
+    underscores_to_spaces: bool = setting(False, "Teach long_hair as long hair. Emoticons and score_9 stay.")
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class ShuffleSettings(Group):
 class LimitSettings(Group):
     max_tokens: int | None = setting(
         None,
-        "The token limit. SD takes up to 75, or 150, 225 or 300. Default: 75, or 511 for FLUX and Anima.",
+        "The token limit. SD takes up to 75, or 150, 225 or 300. Default: what the longest caption needs.",
         1,
         T5_TOKENS,
     )

@@ -25,6 +25,7 @@ class Setting:
     low: float = 0
     high: float = math.inf
     choices: tuple[str, ...] = ()
+    takes_spaces: bool = False  # text of spaces alone is a value
 
     @property
     def label(self) -> str:
@@ -32,6 +33,8 @@ class Setting:
 
     def parse(self, value: object) -> Any:
         """The value in this setting's type, from text or from a widget."""
+        if self.takes_spaces and isinstance(value, str) and value.isspace():
+            return value
         text = str(value).strip()
         word = text.lower()
         free_text = self.kind is str and not self.choices
@@ -64,8 +67,9 @@ class Setting:
         return TagloomError(f"{self.name} cannot be '{text[:40]}'", f"Use {expected}.")
 
 
-def setting(default: Any, help: str, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()) -> Any:
-    return field(default=default, metadata={"help": help, "low": low, "high": high, "choices": choices})
+def setting(default: Any, help: str, low: float = 0, high: float = math.inf, **details: Any) -> Any:
+    """`details` are further fields of `Setting`."""
+    return field(default=default, metadata={"help": help, "low": low, "high": high, **details})
 
 
 G = TypeVar("G", bound="Group")

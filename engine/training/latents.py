@@ -3,14 +3,13 @@
 import os
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save_file
 
 from ..ahead import ahead
 from ..cache import trim_cache
@@ -18,13 +17,14 @@ from ..dataset.buckets import fit
 from ..dataset.images import file_digest, load_mask, load_pixels, mask_file
 from ..dataset.survey import THREADS
 from ..errors import TagloomError
-from ..files import cache_folder, publishing
+from ..files import cache_folder
 from ..models.family import Model
 from ..runs.job import Job
+from .cache_entries import Arrays, is_whole, read_entry, read_unsummed_entry, write_entry
 from .hardware import Hardware
 
 View = tuple[int, bool]  # an example's row, and whether it is mirrored
-_VERSION = 1  # raise it when the same file would give other pixels
+_VERSION = 2  # raise it when the same file would give other pixels
 _ENCODING_BYTES = 4000  # for each pixel, at the VAE's peak in fp32
 
 
@@ -35,10 +35,11 @@ class LatentCache:
 
     def read(self, view: View) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The latents' mean and deviation, and a mask in 0..1."""
-        stored, (row, mirrored) = load_file(self._path(view)), view
+        row, mirrored = view
+        stored = _trusted(self._path(view))
         mask = np.ones_like(stored["mean"][:1])
         if self._job.settings.masked_loss:
-            mask *= load_file(self._mask_path(row))["mask"][:, :: -1 if mirrored else 1] / 255
+            mask *= _trusted(self._mask_path(row))["mask"][:, :: -1 if mirrored else 1] / 255
         return stored["mean"], stored["deviation"], mask
 
     def fill(self, hardware: Hardware) -> Iterator[tuple[int, int]]:
@@ -49,15 +50,31 @@ class LatentCache:
         team, grown = hardware.team, bool(self._job.checkpoint.pickle or masks)
         # Each process takes its part. If the machines share no cache, one on each then makes the others' parts.
         for part in (slice(team.rank, None, team.size), *[slice(0 if team.local_rank else None)] * (team.size > 1)):
-            rows = (row for path, row in list(masks.items())[part] if not _is_whole(path))
+            rows = [row for path, row in list(masks.items())[part] if not self._has(path, row)]
             deque(ahead(self._write_mask, rows, THREADS, THREADS), 0)
-            if missing := [view for path, view in list(views.items())[part] if not _is_whole(path)]:
+            own = list(views.items())[part]
+            found = ahead(lambda entry: self._has(entry[0], entry[1][0]), own, THREADS, 4 * THREADS)
+            if missing := [view for (_, view), has in zip(own, found, strict=True) if not has]:
                 grown = True
                 yield from self._encode(sorted(missing, key=self._size), hardware)
             team.any()
         if team.any(grown) and not team.local_rank:  # looking through a full cache takes seconds
             trim_cache({*views, *masks, Path(self._job.checkpoint.path)})
         team.any()
+
+    def _has(self, path: Path, row: int) -> bool:
+        if is_whole(path):
+            return True
+        # A stored run goes on even where an image has changed since, as long as the cache still holds its encoding.
+        earlier = path.parents[1] / path.parent.name.replace(f"v{_VERSION}-", "v1-", 1) / path.name
+        if not earlier.exists() or _is_unchanged(self._job.captions.dataset.examples[row].path, self._digest(row)):
+            return False
+        if arrays := read_unsummed_entry(earlier):
+            write_entry(path, arrays)
+        return bool(arrays)
+
+    def _digest(self, row: int) -> str:
+        return self._job.pictures[row].digest
 
     def _encode(self, views: list[View], hardware: Hardware) -> Iterator[tuple[int, int]]:
         yield (done := 0), len(views)
@@ -76,8 +93,7 @@ class LatentCache:
                         "its VAE gives NaN", "Use a checkpoint with a sound VAE.", self._job.checkpoint.name
                     )
                 for view, mean, deviation in zip(group, means, deviations, strict=True):
-                    with publishing(self._path(view)) as scratch:
-                        save_file({"mean": mean, "deviation": deviation}, scratch)
+                    write_entry(self._path(view), {"mean": mean, "deviation": deviation})
                 yield (done := done + len(group)), len(views)
 
     def _size(self, view: View) -> tuple[int, int]:
@@ -85,7 +101,7 @@ class LatentCache:
 
     def _path(self, view: View) -> Path:
         (row, mirrored), (width, height) = view, self._size(view)  # the crop follows from the size
-        return self._folder / f"{self._job.pictures[row].digest}-{width}x{height}{'-mirrored' * mirrored}.safetensors"
+        return self._folder / f"{self._digest(row)}-{width}x{height}{'-mirrored' * mirrored}.safetensors"
 
     def _mask_path(self, row: int) -> Path:
         name = f"{self._job.pictures[row].mask}-{self._path((row, False)).name}"
@@ -93,32 +109,36 @@ class LatentCache:
 
     def _source(self, row: int) -> str:
         path = self._job.captions.dataset.examples[row].path
-        _check_unchanged(path, path, self._job.pictures[row].digest)
+        _check_unchanged(path, path, self._digest(row))
         return path
 
     def _pixels(self, view: View) -> torch.Tensor:
         row, mirrored = view
-        pixels = torch.from_numpy(np.array(fit(load_pixels(self._source(row)), self._job.framings[row])))
+        picture = load_pixels(self._source(row), partial(fit, framing=self._job.framings[row]))
+        pixels = torch.from_numpy(np.array(picture))
         return pixels.flip(1) if mirrored else pixels
 
     def _write_mask(self, row: int) -> None:
         path, framing = self._source(row), self._job.framings[row]
         _check_unchanged(f"The mask of {path}", mask_file(path), self._job.pictures[row].mask)
         size = framing.width // self._model.latent_step, framing.height // self._model.latent_step
-        with publishing(self._mask_path(row)) as scratch:
-            save_file({"mask": np.array(fit(load_mask(path), framing).resize(size, Image.Resampling.BOX))}, scratch)
+        mask = load_mask(path, partial(fit, framing=framing)).resize(size, Image.Resampling.BOX)
+        write_entry(self._mask_path(row), {"mask": np.array(mask)})
+
+
+def _trusted(path: Path) -> Arrays:
+    if (arrays := read_entry(path)) is None:
+        raise TagloomError(
+            "this file of the cache was damaged or removed", "Resume the run, which makes it anew.", path
+        )
+    return arrays
+
+
+def _is_unchanged(path: str | None, digest: str) -> bool:
+    return (file_digest(path) if path and os.path.isfile(path) else "") == digest
 
 
 def _check_unchanged(title: str, path: str | None, digest: str) -> None:
-    if (file_digest(path) if path and os.path.isfile(path) else "") != digest:
-        raise TagloomError("changed or gone since this run began", "Put it back, or start a new run.", title)
-
-
-def _is_whole(path: Path) -> bool:
-    """It also marks the file as used now."""
-    try:
-        os.utime(path)
-        with safe_open(str(path), "np"):
-            return True
-    except (OSError, SafetensorError):
-        return False
+    if not _is_unchanged(path, digest):
+        remedy = "Put it back, or resume with data set to where the images are now, or start a new run."
+        raise TagloomError("changed or gone since this run began", remedy, title)

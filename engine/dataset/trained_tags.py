@@ -1,0 +1,36 @@
+"""The tags that a trained file may list. People publish that file, so it gets no text that the model did not get."""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from ..captions.caption import split_tags
+from ..captions.draft import Fate
+from .caption_set import CaptionSet
+
+_MOST_WORDS, _MOST_CHARACTERS = 4, 40  # beyond these it is rather a description
+
+
+def count_trained_tags(captions: CaptionSet) -> Counter[str]:
+    """Over one draw of each image that is trained: triggers, and short tags and main prompts, but no sentences."""
+    triggers = [word for rules in reversed(captions.recipe.rules) for word in split_tags(rules.trigger or "")]
+    pieces: Counter[tuple[str, bool]] = Counter()
+    for block in captions.blocks(captions.once().take(np.flatnonzero(captions.multiplies))):
+        draft = captions.draft(block)
+        seen = draft.fates == Fate.SEEN
+        is_prose = draft.sentences | (draft.shortened[:, None] & ~draft.tags)
+        pieces.update(zip(draft.lexicon.texts[draft.pieces[seen]].tolist(), is_prose[seen].tolist(), strict=True))
+    tags: Counter[str] = Counter()
+    for (text, prose), count in pieces.items():
+        for trigger in triggers:
+            if re.search(rf"(?<![\w-]){re.escape(trigger)}(?![\w-])", text):
+                tags[trigger] += count
+                text = "" if text == trigger else text.removeprefix(f"{trigger}, ")
+        if not prose and _is_short(text):
+            tags[text] += count
+    return tags
+
+
+def _is_short(text: str) -> bool:
+    return 0 < len(text) <= _MOST_CHARACTERS and len(text.replace("_", " ").split()) <= _MOST_WORDS
