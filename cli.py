@@ -17,7 +17,9 @@ from tqdm import tqdm
 from .command_flags import Command, Values, read_flags
 from .engine.captions.draw import describe
 from .engine.dataset.caption_set import CaptionSet
+from .engine.dataset.check import describe_warnings
 from .engine.dataset.exposure import describe_exposure, measure_exposure, write_csv
+from .engine.dataset.rule_doubts import preview_warnings
 from .engine.demo import dataset as demo
 from .engine.errors import TagloomError, not_installed
 from .engine.files import numbered, typed_path
@@ -25,8 +27,8 @@ from .engine.models.finder import tokenizer_of
 from .engine.runs.charts import sample_sheet
 from .engine.runs.history import History
 from .engine.runs.requests import check_dataset, counted_captions, new_run
+from .engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from .engine.runs.run import Run
-from .engine.runs.setup import extend_run
 from .engine.runs.worker import Worker
 from .engine.settings import CAPTION_GROUPS, SETTINGS, Setting, TrainSettings, schema
 from .engine.settings.config import CSV, EPOCH, JSON, OUT
@@ -83,8 +85,7 @@ def train(values: Values) -> None:
 def resume(values: Values) -> None:
     """Go on with a run from its last saved state."""
     run = Run(typed_path(values["run"]))
-    if values.get("steps"):
-        extend_run(run, values["steps"])
+    prepare_resume(run, values)
     _follow(run, values.get("processes"))
 
 
@@ -134,7 +135,7 @@ def _counted(values: Values) -> CaptionSet:
 
 
 def _warn(caption_set: CaptionSet) -> None:
-    _print((f"Warning: {warning}" for warning in caption_set.dataset.warnings), sys.stderr)
+    _print(describe_warnings(preview_warnings(caption_set), most=20), sys.stderr)
 
 
 def _print(lines: Iterable[str], stream: TextIO) -> None:
@@ -185,6 +186,7 @@ def _show_progress(worker: Worker) -> None:
 
 _CAPTION_FLAGS = [*schema(*CAPTION_GROUPS).values(), CONFIG]
 _SIZES = ("resolution", "batch_size", "accumulation", "processes", "masked_loss", "model")
+_MOVED = (*MOVED_DATASETS, *MOVED_MODELS)
 _DATA = ("data", "?", SETTINGS["data"].help)
 COMMANDS: dict[str, Command] = {
     "captions": (captions, _DATA, [EPOCH, EPOCHS, JSON, MODEL, *_CAPTION_FLAGS]),
@@ -201,6 +203,7 @@ COMMANDS: dict[str, Command] = {
         [
             replace(SETTINGS["steps"], help="Train to this many steps in all."),
             replace(SETTINGS["processes"], default=None, help="Share the same batches among this many GPUs."),
+            *(replace(SETTINGS[name], help="Where it is now, if it has moved.") for name in _MOVED),
         ],
     ),
     "ui": (

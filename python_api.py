@@ -8,12 +8,13 @@ from typing import Any
 from .engine.captions.draw import Draw
 from .engine.dataset.caption_set import CaptionSet
 from .engine.dataset.exposure import TagExposure, measure_exposure
+from .engine.dataset.rule_doubts import preview_warnings
 from .engine.errors import TagloomError, suggestion
 from .engine.files import typed_path
 from .engine.runs.events import Progress
 from .engine.runs.requests import check_dataset, counted_captions, new_run
+from .engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from .engine.runs.run import Run
-from .engine.runs.setup import extend_run
 from .engine.runs.worker import Worker
 from .engine.settings import SETTINGS
 from .engine.settings.config import EPOCH
@@ -45,17 +46,27 @@ def train(
 
 
 def resume(
-    run: str | Path, *, steps: int | None = None, processes: int | None = None, watch: Watcher | None = None
+    run: str | Path,
+    *,
+    steps: int | None = None,
+    processes: int | None = None,
+    watch: Watcher | None = None,
+    **moved: str | Path,
 ) -> Path:
-    """Like `train`, from a run's last state, and to `steps` in all if that is given."""
+    """Like `train`, from a run's last state, and to `steps` in all if that is given.
+
+    `moved` says where `data`, `model` and their like are now.
+    """
     stored = Run(typed_path(run))
-    if steps is not None:
-        extend_run(stored, SETTINGS["steps"].parse(steps))
+    places = (*MOVED_DATASETS, *MOVED_MODELS)
+    for name in moved.keys() - places:
+        raise TagloomError(f"A resume cannot change '{name}'", suggestion(name, places))
+    prepare_resume(stored, {"steps": SETTINGS["steps"].parse(steps), **moved})
     with Worker(stored, None if processes is None else SETTINGS["processes"].parse(processes)) as worker:
         for progress in worker.follow():
             if watch:
                 watch(progress)
-    if not stored.result.exists():
+    if not stored.is_finished():
         raise TagloomError(progress.describe(), "Resume it to go on.", stored.folder)
     return stored.result
 
@@ -68,6 +79,6 @@ def _values(data: str | Path, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _accepted(data: str | Path, settings: dict[str, Any]) -> CaptionSet:
     found = counted_captions(_values(data, settings)).accepted()
-    for warning in found.dataset.warnings:
+    for warning in preview_warnings(found):
         warnings.warn(str(warning), stacklevel=3)
     return found

@@ -39,7 +39,7 @@ class TrainSettingsNode(SettingsNode):
     NAMES = (
         "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction warmup_steps "
         "weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states log_captions "
-        "cuda_graphs compile processes shard"
+        "cuda_graphs compile processes shard metadata_tags"
     )
 
 

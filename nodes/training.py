@@ -80,7 +80,7 @@ class TrainStep(Node):
         wanted = with_samples(TrainSettings.pick(earlier | (settings or {}) | values))
         job = plan_job(captions, wanted, state, meter.checking)
         run = create_named_run(Path(folder_paths.get_output_directory(), "tagloom"), name, job, reuse=True)
-        if not run.result.exists():
+        if not run.is_finished():
             _train(run, meter)
         delivered, history = deliver(run.result, _models_folder(job), name), History.read(run)
         meter.show(1, 1, f"Saved {delivered.name}. Press R to see it in the lists.")
@@ -103,7 +103,7 @@ def _train(run: Run, meter: Meter) -> None:
             if (latest := max(progress.samples, default=None)) and latest != shown and run.sample_at(*latest).exists():
                 picture, shown = load_pixels(str(run.sample_at(*latest))), latest
             meter.show(progress.done, progress.total, progress.describe(), picture)
-    if not run.result.exists():
+    if not run.is_finished():
         raise model_management.InterruptProcessingException
 
 

@@ -63,7 +63,9 @@ def caption_set(captions, recipe=None, multiply=1, **settings):
 
 
 def make_job(data, model, start=None, **settings):
-    values = {"data": data, "model": model, "steps": 3, "rank": 4, "learning_rate": 1e-3, "device": "cpu"} | settings
+    values = {"data": data, "model": model, "steps": 3, "learning_rate": 1e-3, "device": "cpu"} | settings
+    if "full" not in (settings.get("mode"), settings.get("preset")):
+        values.setdefault("rank", 4)
     return plan_job(CaptionSet.from_settings(values), TrainSettings.pick(values), start)
 
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tagloom.engine.cache import trim_cache, using_cache
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.runs.changes import describe_changes
-from tagloom.engine.runs.setup import extend_run
+from tagloom.engine.runs.resuming import extend_run
 from tagloom.engine.training import process
 from tagloom.engine.training.step import Trainer
 
@@ -150,7 +150,7 @@ def test_the_cache_serves_no_stale_or_damaged_latents(tmp_path, models, monkeypa
 def test_the_cache_keeps_to_its_limit_oldest_first_unless_it_is_in_use(tmp_path, monkeypatch):
     monkeypatch.setenv("TAGLOOM_CACHE", str(tmp_path))
     monkeypatch.setenv("TAGLOOM_CACHE_GB", "0.0000035")
-    files = [f"latents/v/{number}.safetensors" for number in range(6)]
+    files = [f"latents/v1-{0:016}/{number:032}-8x8.safetensors" for number in range(6)]
     write(tmp_path, dict.fromkeys([*files, "mine/photos/a.png"], b"x" * 1000))
     for age, name in enumerate(files):
         os.utime(tmp_path / name, (age, age))
@@ -159,7 +159,7 @@ def test_the_cache_keeps_to_its_limit_oldest_first_unless_it_is_in_use(tmp_path,
             trim_cache([])
         assert len(list(tmp_path.glob("latents/*/*"))) == 6
         trim_cache([tmp_path / files[0]])
-    assert sorted(path.stem for path in tmp_path.glob("*/*/*")) == ["0", "4", "5", "a"]
+    assert sorted(path.stem.removesuffix("-8x8")[-1] for path in tmp_path.glob("*/*/*")) == ["0", "4", "5", "a"]
 
 
 class Planted:

@@ -52,10 +52,10 @@ class Library:
         """With the chosen checkpoint's tokenizer. What is wrong with that choice is for the Train panel to say."""
         checkpoint = None
         with suppress(TagloomError):
-            checkpoint = self._peek(self._paths(values)["model"])
+            checkpoint = self._peek(self.model_paths(values)["model"])
         return captions.counted_by(checkpoint.tokenizer if checkpoint else None)
 
-    def _paths(self, values: Values) -> dict[str, str]:
+    def model_paths(self, values: Values) -> dict[str, str]:
         """For the names in the host's lists."""
         chosen = {name: str(values.get(name, "")).strip() for name in MODEL_FILES}
         listed = self.host.checkpoints() | (self.host.part_files() if any(map(chosen.get, PART_FILES)) else {})
@@ -66,7 +66,7 @@ class Library:
 
     def settings(self, values: Values) -> TrainSettings:
         """The demo's settings stay out of the widgets, where they would linger."""
-        if (paths := self._paths(values))["model"] == str(self.host.demo_model):
+        if (paths := self.model_paths(values))["model"] == str(self.host.demo_model):
             own = schema(TrainSettings).keys() & values.keys()
             changed = {
                 name: values[name] for name in own if SETTINGS[name].parse(values[name]) != SETTINGS[name].default

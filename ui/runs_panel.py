@@ -1,31 +1,38 @@
 """Earlier runs: their settings, curves, samples and saves."""
 
-from dataclasses import asdict
 from typing import Any
 
 import gradio as gr
 
 from ..engine.errors import TagloomError
 from ..engine.runs.history import History, runs_in
+from ..engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from ..engine.runs.run import Run
-from ..engine.runs.setup import extend_run
 from ..engine.settings import SETTINGS
 from ..engine.settings.config import config_text
+from ..engine.settings.unused import used_settings
 from . import markup
 from .library import Library, Values
 from .training import send
 from .widgets import Form
 
+_MOVED = {name: f"moved_{name}" for name in (*MOVED_DATASETS, *MOVED_MODELS)}
+
 
 class RunsPanel:
     def __init__(self, library: Library, form: Form) -> None:
-        self._host, self._form = library.host, form
+        self._library = library
+        self._host = library.host
+        self._form = form
         with gr.Row():
             with gr.Column(scale=2):
                 form.add("run", gr.Dropdown, [], label="Run", allow_custom_value=True)
                 form.add(
                     "total", gr.Textbox, label="Steps in all", info="Raise it to train a finished run on.", max_lines=1
                 )
+                with gr.Accordion("If its images or its model have moved", open=False):
+                    for name, field in _MOVED.items():
+                        form.add(field, gr.Textbox, label=f"{SETTINGS[name].label} is now at", max_lines=1)
                 form.add("extend", gr.Button, "Resume or extend")
                 form.add("model_step", gr.Dropdown, [], label="Save", allow_custom_value=True)
                 form.add("send", gr.Button, "Send to the model folder" if self._host.lists_models else "Show its path")
@@ -40,7 +47,9 @@ class RunsPanel:
         form = self._form
         show = form.call(self._show, ["run"], "history recorded total model_step sent")
         form.on_change(["run"], show)
-        form["extend"].click(**form.call(self._extend, ["run", "total"], "sent panels"))
+        form["extend"].click(
+            **form.call(self._extend, ["run", "total", *_MOVED.values()], " ".join(["sent panels", *_MOVED.values()]))
+        )
         form["send"].click(**form.call(self._send, ["run", "model_step"], "sent"))
         return [form.call(self._list, ["run"], "run"), show]
 
@@ -62,7 +71,7 @@ class RunsPanel:
             history = History.read(run := self._run(values))
             header, saves, best = run.header(), run.saves(), history.best_step()
             recipe = {name: value for step in header["recipe"]["steps"] for name, value in step.items()}
-            recorded = config_text(recipe | {"seed": header["recipe"]["seed"]} | asdict(run.settings()))
+            recorded = config_text(recipe | {"seed": header["recipe"]["seed"]} | used_settings(run.settings()))
             view = markup.message(history.describe()) + markup.curves(history) + markup.samples(history)
         except (TagloomError, OSError) as error:
             return {
@@ -84,13 +93,15 @@ class RunsPanel:
             run, training = self._run(values), self._host.training
             if training.busy:
                 raise TagloomError("A run is training already. Stop it first.")
-            extend_run(run, SETTINGS["steps"].parse(values.get("total")) or run.header()["last_step"])
-            if run.result.exists():
+            moved = {name: values.get(field, "").strip() for name, field in _MOVED.items()}
+            steps = SETTINGS["steps"].parse(values.get("total"))
+            prepare_resume(run, moved | self._library.model_paths(moved) | {"steps": steps}, self._host.read_dataset)
+            if run.is_finished():
                 raise TagloomError("This run is finished. To train on, raise its steps.")
             training.start(self._host, lambda _: (run, ""))
         except (TagloomError, OSError) as error:
             return {"sent": markup.message(str(error), "error")}
-        return {"sent": "", "panels": gr.update(selected="train")}
+        return {"sent": "", "panels": gr.update(selected="train")} | dict.fromkeys(_MOVED.values(), "")
 
     def _send(self, values: Values) -> dict[str, Any]:
         def render() -> str:

@@ -143,7 +143,7 @@ class TrainPanel:
 
     def _status(self, values: Values) -> dict[str, Any]:
         training, progress, run = self._training, self._training.progress, self._training.run
-        busy, resumable = training.busy, bool(run and not run.result.exists())
+        busy, resumable = training.busy, bool(run and not run.is_finished())
         usable = {"train": not busy, "stop": busy, "resume": resumable and not busy}
         answer: dict[str, Any] = {name: gr.update(interactive=on) for name, on in usable.items()}
         if not progress:

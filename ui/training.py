@@ -74,7 +74,7 @@ class Training:
             for self.progress in worker.follow():
                 if self._stopping.is_set():
                     worker.stop()
-        if run.result.exists():
+        if run.is_finished():
             self.outcome = send(host, run, run.result)
         else:
             self.outcome = f"Press Resume to go on. The run is kept in {run.folder}"

@@ -1,6 +1,5 @@
 """What has happened to a dataset's files since a run began."""
 
-import json
 import os
 from collections.abc import Iterator
 
@@ -17,7 +16,7 @@ _NAMED = 5
 
 def describe_changes(run: Run) -> Iterator[str]:
     job = run.job()
-    stored = json.loads(run.sources.read_bytes()) if run.sources.exists() else {"datasets": [], "files": {}}
+    stored = run.read_sources()
     examples = job.captions.dataset.examples
     before = stored["files"] | {e.path: picture.digest for e, picture in zip(examples, job.pictures, strict=True)}
     paths = set(before)
@@ -26,7 +25,7 @@ def describe_changes(run: Run) -> Iterator[str]:
             dataset = read_dataset(settings)
             paths |= {*dataset.files, *(example.path for example in dataset.examples if example.multiply)}
         except TagloomError as error:
-            yield f"The dataset can no longer be read: {error}"
+            yield f"The dataset can no longer be read: {error} If it has moved, resume with data set to its place."
     kinds: dict[str, list[str]] = {}
     for path, digest in zip(sorted(paths), ahead(_digest, sorted(paths), THREADS, 4 * THREADS), strict=True):
         if digest != before.get(path) and path not in stored.get("skipped", ()):

@@ -20,7 +20,7 @@ class History:
         last, state = self.run.header()["last_step"], self.run.latest_state()
         if self.run.is_busy():
             return f"Training now, towards step {last}."
-        if self.run.result.exists():
+        if self.run.is_finished():
             return f"Finished at step {last}."
         return f"Stopped at step {state.step if state else 0} of {last}. {self.progress.message}".strip()
 

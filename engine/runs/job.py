@@ -1,5 +1,6 @@
 """What a run trains."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from ..dataset.caption_set import CaptionSet
 from ..dataset.check import Check
 from ..dataset.images import Picture
 from ..dataset.plan import Plan
+from ..dataset.trained_tags import count_trained_tags
 from ..models.checkpoint import Checkpoint
 from ..settings import TrainSettings
 
@@ -66,6 +68,10 @@ class Job:
         first = min(self.captions.dataset.examples, key=lambda e: (e.caption.regularises, not e.multiply))
         return [next(self.captions.only([first._replace(multiply=1)]).without_dropout().preview()).caption]
 
+    @cached_property
+    def trained_tags(self) -> Counter[str]:
+        return count_trained_tags(self.captions)
+
     @property
     def memory_advice(self) -> str:
         """The settings that need less memory, with those first that change the result least."""
@@ -93,6 +99,7 @@ class Job:
             "settings": asdict(self.settings),
             "recipe": self.captions.recipe.to_json(),
             "last_step": self.last_step,
+            "examples": len(self.pictures),
             "start": self.start and str(self.start.folder),
             "checkpoint_digest": self.checkpoint_digest,
             "checkpoint": asdict(self.checkpoint),

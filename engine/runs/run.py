@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from ..settings import TrainSettings
 from ..settings.presets import complete
 from .job import Job
 
-FORMAT = 2  # 1 lacks later settings, sources.json and split states, and opens as it is
+FORMAT = 3  # docs/training.md says what the earlier ones lack. They open as they are
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,14 @@ class Run:
     def stop_request(self) -> Path:
         return self.folder / "stop"
 
+    @property
+    def extension_mark(self) -> Path:
+        """While it exists, the result is that of an earlier, shorter run."""
+        return self.folder / "extending"
+
+    def is_finished(self) -> bool:
+        return self.result.exists() and not self.extension_mark.exists()
+
     def exists(self) -> bool:
         return (self.folder / "run.json").is_file()
 
@@ -92,7 +101,7 @@ class Run:
         """By step, with the result."""
         named = {path.stem.rpartition("-")[2]: path for path in self.folder.glob("saves/*.safetensors")}
         saves = {int(step): path for step, path in named.items() if step.isdecimal()}
-        if self.result.exists():
+        if self.is_finished():
             saves[self.header()["last_step"]] = self.result
         return dict(sorted(saves.items()))
 
@@ -126,21 +135,33 @@ class Run:
         dataset = job.captions.dataset
         self.folder.mkdir(parents=True, exist_ok=True)
         # Created exclusively, so that of two starts in one folder only one goes on.
-        with (self.folder / "dataset.jsonl").open("x", encoding="utf-8") as file:
-            for example, picture in zip(dataset.examples, job.pictures, strict=True):
-                file.write(json.dumps([example.to_json(), picture._asdict()]) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        (self.folder / "dataset.jsonl").touch(exist_ok=False)
+        self.write_examples(dataset.examples, job.pictures)
         sources = {
             "datasets": list(map(asdict, dataset.sources)),
             "files": {path: file_digest(path) for path in dataset.files if os.path.isfile(path)},
             "skipped": [warning.file for warning in dataset.warnings if warning.kind == "broken_image"],
         }
-        with publishing(self.sources) as scratch:
-            scratch.write_text(json.dumps(sources), encoding="utf-8")
+        self.write_sources(sources)
         if job.start:
             job.start.chain_mark.touch()
         self.write_header(job)
+
+    def write_examples(self, examples: Sequence[Example], pictures: Sequence[Picture]) -> None:
+        with publishing(self.folder / "dataset.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
+            for example, picture in zip(examples, pictures, strict=True):
+                file.write(json.dumps([example.to_json(), picture._asdict()]) + "\n")
+
+    def write_sources(self, sources: dict[str, Any]) -> None:
+        with publishing(self.sources) as scratch:
+            scratch.write_text(json.dumps(sources), encoding="utf-8")
+
+    def read_sources(self) -> dict[str, Any]:
+        """They only tell what has changed, so a run goes on without them."""
+        try:
+            return dict(json.loads(self.sources.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {"datasets": [], "files": {}, "skipped": []}
 
     def write_header(self, job: Job) -> None:
         with publishing(self.folder / "run.json") as scratch:
@@ -174,20 +195,40 @@ class Run:
         same = (stored["last_step"], stored["checkpoint_digest"], self.start(), self.settings())
         if same != (job.last_step, job.checkpoint_digest, job.start, settings):
             return False
-        own, other = ((j.captions.dataset.examples, j.pictures, j.captions.recipe) for j in (self.job(), job))
-        return own == other
+        own = self.job()
+        if (own.captions.dataset.examples, own.pictures) != (job.captions.dataset.examples, job.pictures):
+            return False
+        recipe, other = (one.captions.recipe.to_json() for one in (own, job))
+        if recipe == other:
+            return True
+        # Steps of an earlier revision serve where they give the same captions.
+        is_alike = (recipe["seed"], recipe["steps"]) == (other["seed"], other["steps"])
+        return is_alike and list(own.captions.preview()) == list(job.captions.preview())
 
     def job(self) -> Job:
         stored = self.header()
-        with (self.folder / "dataset.jsonl").open(encoding="utf-8") as file:
-            pairs = [(Example.from_json(example), Picture(**picture)) for example, picture in map(json.loads, file)]
-        examples, pictures = zip(*pairs, strict=True)
+        checkpoint = self.checkpoint()
+        examples, pictures = zip(*self._read_examples(stored.get("examples")), strict=True)
         return Job(
             self.settings(),
-            checkpoint := self.checkpoint(),
+            checkpoint,
             stored["checkpoint_digest"],
-            CaptionSet(Dataset(examples), Recipe.from_json(stored["recipe"])).counted_by(checkpoint.tokenizer),
+            CaptionSet(Dataset(examples), Recipe.from_json(stored["recipe"]).counted_by(checkpoint.tokenizer)),
             pictures,
             stored["last_step"],
             self.start(),
         )
+
+    def _read_examples(self, count: int | None) -> list[tuple[Example, Picture]]:
+        path = self.folder / "dataset.jsonl"
+        try:
+            with path.open("rb") as file:
+                records = (json.loads(line) for line in file if line.strip())
+                pairs = [(Example.from_json(example), Picture(**picture)) for example, picture in records]
+        except (OSError, ValueError, TypeError, AttributeError):
+            pairs = []
+        if not pairs or count not in (None, len(pairs)):
+            raise TagloomError(
+                "cut short, damaged or gone", "Copy it again from the original, or start a new run.", path
+            )
+        return pairs

@@ -8,7 +8,8 @@ from typing import Any
 
 from ..dataset.caption_set import CaptionSet
 from ..dataset.dataset import Dataset
-from ..dataset.images import Picture
+from ..dataset.images import Picture, has_alpha
+from ..dataset.rule_doubts import unfilled_trigger
 from ..dataset.survey import Counter, survey
 from ..errors import TagloomError, not_installed
 from ..files import numbered, typed_path
@@ -20,6 +21,7 @@ from ..processes import other_python
 from ..randomness import text_key
 from ..settings import TrainSettings
 from ..settings.presets import complete
+from ..settings.unused import refuse_unused, unused
 from .job import Job
 from .run import Run, State
 
@@ -43,22 +45,24 @@ def plan_job(
     dataset, pictures = survey(captions.dataset, counter, settings.masked_loss)
     dataset = _hold_out(dataset.accepted(), pictures, settings.validation_images)
     job = Job(settings, checkpoint, digest, replace(captions, dataset=dataset), pictures, 0, start)
-    return _ending_at(job, job.first_step + job.check.steps(settings))
+    _check_captions(job.captions, pictures, settings)
+    return ending_at(job, job.first_step + job.check.steps(settings))
 
 
-def extend_run(run: Run, steps: int) -> None:
-    """Make it `steps` long in all. A result that is there becomes the save of its step."""
-    job = run.job()
-    if steps == job.last_step:
-        return
-    with run.lock(1):
-        if steps <= (reached := state.step if (state := run.latest_state()) else 0):
-            raise TagloomError(f"this run has trained {reached} steps already", "Give the steps in all.", run.folder)
-        longer = _ending_at(job, steps)
-        if run.result.exists():
-            run.save_at(job.last_step).parent.mkdir(exist_ok=True)
-            run.result.replace(run.save_at(job.last_step))
-        run.write_header(longer)
+def _check_captions(captions: CaptionSet, pictures: tuple[Picture, ...], settings: TrainSettings) -> None:
+    """For what only the dataset can show to be of no effect."""
+    examples = captions.dataset.examples
+    if problem := unfilled_trigger(captions):
+        raise TagloomError(problem.cause, problem.remedy, problem.file)
+    is_weighed = any(source.regularisation_weight != 1 for source in captions.dataset.sources)
+    if is_weighed and not any(example.caption.regularises for example in examples):
+        raise unused("regularisation_weight", "regularisation_data")
+    has_weights = any(rules.tag_weights for rules in captions.recipe.rules)
+    if has_weights and not any(captions.recipe.shuffle.heeds_weights(example.caption) for example in examples):
+        raise unused("tag_weights", "shuffle_tags")
+    if settings.masked_loss and not (any(p.mask for p in pictures) or any(has_alpha(e.path) for e in examples)):
+        remedy = "Save each mask as NAME-masklabel.png beside its image, or turn masked_loss off."
+        raise TagloomError("masked_loss does nothing, since no image has a mask or transparency", remedy)
 
 
 def _check_libraries(settings: TrainSettings) -> None:
@@ -83,9 +87,10 @@ def _resolve(settings: TrainSettings, checkpoint: Checkpoint, digest: str, start
         assembled(checkpoint, settings)  # the LoRA may be of a kind that this family has not
     if start:
         settings = _continuing(settings, digest, start)
-    return complete(
-        replace(settings, model=checkpoint.pickle or checkpoint.path), checkpoint.family, checkpoint.resolution
-    )
+    settings = replace(settings, model=checkpoint.pickle or checkpoint.path)
+    completed = complete(settings, checkpoint.family, checkpoint.resolution)
+    refuse_unused(settings, completed, start.run.settings() if start else None)
+    return completed
 
 
 def _fitting(settings: TrainSettings, lora: Path) -> TrainSettings:
@@ -101,6 +106,8 @@ def _continuing(settings: TrainSettings, digest: str, start: State) -> TrainSett
     header, earlier = start.run.header(), start.run.settings()
     if header["checkpoint_digest"] != digest:
         raise TagloomError(f"The state was trained on {header['checkpoint']['name']}. Pick that checkpoint.")
+    if settings.initial_lora not in (None, earlier.initial_lora):
+        raise TagloomError("initial_lora does nothing when a state is continued", "Leave out one of them.")
     for name in _FIXED_IN_A_CHAIN:
         if (now := getattr(settings, name)) not in (None, was := getattr(earlier, name)):
             raise TagloomError(f"The state was trained with {name} {was}, and cannot go on with {now}. Set it back.")
@@ -108,7 +115,7 @@ def _continuing(settings: TrainSettings, digest: str, start: State) -> TrainSett
     return replace(settings, total_steps=settings.total_steps or earlier.total_steps, **fixed)
 
 
-def _ending_at(job: Job, last_step: int) -> Job:
+def ending_at(job: Job, last_step: int) -> Job:
     if job.settings.schedule == "constant":
         return replace(job, last_step=last_step)
     if (total := job.settings.total_steps or last_step) < last_step:

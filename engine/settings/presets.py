@@ -5,7 +5,7 @@ from typing import Any
 
 from .training import DEFAULT_INTERVAL, TrainSettings
 
-_PLAIN: dict[str, Any] = {"rank": 16, "optimizer": "adamw", "fused_backward": False}
+PLAIN: dict[str, Any] = {"rank": 16, "optimizer": "adamw", "fused_backward": False}
 _PLAIN_RATES = {"lora": 1e-4, "full": 5e-6}
 _LORAS = {"character": {"rank": 16}, "style": {"rank": 32}}
 _FINE_TUNES: dict[str, dict[str, Any]] = {
@@ -20,7 +20,7 @@ _FINE_TUNES: dict[str, dict[str, Any]] = {
 def complete(settings: TrainSettings, family: str, resolution: int) -> TrainSettings:
     """`family` and `resolution` are the checkpoint's. Completing twice changes nothing."""
     chooses_among_saves = settings.preset != "none" and settings.mode == "lora"
-    values: dict[str, Any] = _PLAIN | {"resolution": resolution, "learning_rate": _PLAIN_RATES[settings.mode]}
+    values: dict[str, Any] = PLAIN | {"resolution": resolution, "learning_rate": _PLAIN_RATES[settings.mode]}
     if settings.preset != "none":
         values |= _FINE_TUNES[family] if settings.mode == "full" else _LORAS[settings.preset]
     if settings.processes > 1:  # sharding takes the place of these

@@ -161,6 +161,9 @@ class SaveSettings(Group):
     )
     keep_states: int = setting(2, "How many of the latest states to keep for resuming.", 1, 10**6)
     log_captions: bool = setting(False, "Write each trained caption to captions.jsonl in the run folder.")
+    metadata_tags: bool = setting(
+        True, "List the trained tags in the file, for hosts to suggest. Turned off, it holds no text of your dataset."
+    )
 
 
 TRAIN_GROUPS = {

@@ -50,7 +50,8 @@ def load(job: Job, state: State | None, events: EventWriter) -> tuple[Trainer, L
         or not all(map(Path.exists, checkpoint.files()))
         or checkpoint.digest() != job.checkpoint_digest
     ):
-        raise TagloomError("the base model changed or is gone", "Put it back, then resume.", job.settings.model or "")
+        remedy = "Put it back and resume, or resume with model set to where it is now."
+        raise TagloomError("the base model changed or is gone", remedy, job.settings.model or "")
     model = open_model(checkpoint, job.settings)
     cache = LatentCache(job, model)
     for done, total in cache.fill(hardware):

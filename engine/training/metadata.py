@@ -1,16 +1,16 @@
 """What a trained file says about itself, in kohya's and ModelSpec's terms. It holds no local path."""
 
 import json
-from collections import Counter
 
 from ..runs.job import Job
+from ..settings import TrainSettings
 from .step import Trainer
 
 
 def describe_training(name: str, job: Job, trainer: Trainer, step: int) -> dict[str, str]:
-    settings, recipe, examples = job.settings, job.captions.recipe, job.captions.dataset.examples
+    settings = job.settings
+    recipe = job.captions.recipe
     lora, size = settings.mode == "lora", job.resolution
-    tags = Counter(tag for example in examples for tag in (example.caption.main, *example.caption.tags) if tag)
     values = {
         "format": "pt",
         "modelspec.sai_model_spec": "1.0.0",
@@ -28,7 +28,7 @@ def describe_training(name: str, job: Job, trainer: Trainer, step: int) -> dict[
         "ss_resolution": (size, size),
         "ss_enable_bucket": True,
         "ss_learning_rate": settings.learning_rate,
-        "ss_text_encoder_lr": settings.text_encoder_lr,
+        "ss_text_encoder_lr": _text_encoder_lr(settings),
         "ss_gradient_accumulation_steps": settings.accumulation,
         "ss_min_snr_gamma": settings.min_snr_gamma or None,
         "ss_noise_offset": settings.noise_offset or None,
@@ -36,14 +36,15 @@ def describe_training(name: str, job: Job, trainer: Trainer, step: int) -> dict[
         "ss_lr_scheduler": settings.schedule.replace("constant", "constant_with_warmup"),
         "ss_lr_warmup_steps": settings.warmup_steps,
         "ss_optimizer": f"{settings.optimizer}(weight_decay={settings.weight_decay})",
-        "ss_max_grad_norm": settings.max_grad_norm,
+        "ss_max_grad_norm": 0.0 if settings.fused_backward else settings.max_grad_norm,
         "ss_mixed_precision": trainer.hardware.precision.replace("fp32", "no"),
         "ss_seed": recipe.seed,
         "ss_shuffle_caption": recipe.shuffle.shuffle_tags,
         "ss_keep_tokens": recipe.shuffle.keep_tags + 1,
         "ss_max_token_length": recipe.limit.room,
-        "ss_tag_frequency": json.dumps({"dataset": dict(tags.most_common(10_000))}),
     }
+    if settings.metadata_tags:
+        values["ss_tag_frequency"] = json.dumps({"dataset": dict(job.trained_tags.most_common(10_000))})
     if lora:
         values |= {
             "ss_network_module": "networks.lora",
@@ -54,3 +55,9 @@ def describe_training(name: str, job: Job, trainer: Trainer, step: int) -> dict[
             alpha = settings.alpha * settings.conv_rank / settings.rank
             values["ss_network_args"] = json.dumps({"conv_dim": settings.conv_rank, "conv_alpha": alpha})
     return {key: str(value) for key, value in values.items()} | trainer.model.metadata(lora)
+
+
+def _text_encoder_lr(settings: TrainSettings) -> float | None:
+    if not settings.train_text_encoder:
+        return None
+    return settings.learning_rate if settings.text_encoder_lr is None else settings.text_encoder_lr

@@ -64,8 +64,10 @@ class Outputs:
                     journal.validated(loss)
         if settings.samples and self._is_due(step, settings.sample_every or settings.state_interval):
             self._sample(step)
-        if step == self._job.last_step:
-            self._export(step, run.result)
+        if step == self._job.last_step and not self._team.any(run.is_finished()):
+            self._write_model(step, run.result)
+            if self._team.leads:
+                run.extension_mark.unlink(missing_ok=True)
 
     def _is_due(self, step: int, interval: int) -> bool:
         return step % interval == 0 or step in (self._job.first_step, self._job.last_step)
@@ -77,8 +79,10 @@ class Outputs:
                 prune_states(self._run, self._job.settings.keep_states)
 
     def _export(self, step: int, path: Path) -> None:
-        if self._team.any(path.exists()):
-            return
+        if not self._team.any(path.exists()):
+            self._write_model(step, path)
+
+    def _write_model(self, step: int, path: Path) -> None:
         with self._trainer.average.applied():
             write = self._trainer.adapter.exporter()
             if self._team.leads:

@@ -1,6 +1,8 @@
 """Saving and restoring all that a run needs to go on: safetensors and JSON, never pickle."""
 
 import json
+import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from .step import Trainer
 
 # safetensors holds a copy of a whole file in RAM while it writes, and SDXL's moments are 20 GB.
 PIECE_BYTES = 1 << 29
+_OWN_FILE = re.compile(r"(weights|average|optimizer)(-\d+)?\.safetensors|state\.json|\.DS_Store")
 
 
 def save_state(trainer: Trainer, state: State, details: dict[str, Any]) -> None:
@@ -33,7 +36,13 @@ def save_state(trainer: Trainer, state: State, details: dict[str, Any]) -> None:
     with publishing(state.folder) as scratch:
         scratch.mkdir()
         pieces = {name: _write_pieces(tensors, scratch, name) for name, tensors in files.items()}
-        stored = details | {"pieces": pieces, "scaler": trainer.updater.scaler.state_dict(), "optimizer": numbers}
+        checksums = {name: _checksum(tensors) for name, tensors in files.items()}
+        stored = details | {
+            "pieces": pieces,
+            "checksums": checksums,
+            "scaler": trainer.updater.scaler.state_dict(),
+            "optimizer": numbers,
+        }
         (scratch / "state.json").write_text(json.dumps(stored), encoding="utf-8")
 
 
@@ -76,7 +85,17 @@ def _write_pieces(tensors: dict[str, torch.Tensor], folder: Path, name: str) -> 
 
 def _read_pieces(folder: Path, name: str, stored: dict[str, Any]) -> dict[str, torch.Tensor]:
     paths = (_piece_path(folder, name, number) for number in range(stored.get("pieces", {}).get(name, 1)))
-    return {key: tensor for path in paths for key, tensor in load_file(path).items()}
+    tensors = {key: tensor for path in paths for key, tensor in load_file(path).items()}
+    if "checksums" in stored and stored["checksums"][name] != _checksum(tensors):
+        raise ValueError(name)
+    return tensors
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> int:
+    checksum = 0
+    for key in sorted(tensors):
+        checksum = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
 
 
 def _piece_path(folder: Path, name: str, number: int) -> Path:
@@ -89,8 +108,10 @@ def state_bytes(trainer: Trainer) -> int:
 
 
 def prune_states(run: Run, keep: int) -> None:
+    """A state that someone has put other files into stays."""
     for state in run.states()[:-keep]:
-        if not state.chain_mark.exists():
+        is_ours = state == run.state_at(state.step) and all(_OWN_FILE.fullmatch(p.name) for p in state.folder.iterdir())
+        if is_ours and not state.chain_mark.exists():
             discard(state.folder)
 
 

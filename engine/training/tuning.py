@@ -44,7 +44,9 @@ def tune(trainer: Trainer, job: Job, like: Batch, done: int) -> Iterator[str]:
             checkpoint_block(block)
     trainer.hardware.keep_freed_memory()
     wanted = spare > _BESIDE_GRAPHS if settings.cuda_graphs is None else settings.cuda_graphs
-    if wanted and settings.mode == "lora" and trainer.hardware.device.type == "cuda":
+    if settings.cuda_graphs and trainer.hardware.device.type != "cuda":
+        yield "Training without CUDA graphs: cuda_graphs needs an NVIDIA GPU."
+    elif wanted and settings.mode == "lora":
         shapes = pass_shapes(trainer, job, done)
         failure = adopt_graphs(trainer, like, shapes, done + 1, CudaRecorder())
         trainer.hardware.release_memory()
