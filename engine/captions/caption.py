@@ -21,9 +21,8 @@ _PLAIN = {ord(c) + 0xFEE0: c for c in string.ascii_letters + string.digits} | di
 
 
 # A comma within a number such as 1,200 separates nothing.
-_COMMAS = re.compile(
-    r"[，\n]|,(?:(?!\d{3}(?!\d))|(?<!\b\d,)(?<!\b\d\d,)(?<!\b\d{3},))",
-)
+_COMMAS = re.compile(r"[,，\n](?!(?=\d{3}(?!\d))(?:(?<=\b\d,)|(?<=\b\d\d,)|(?<=\b\d{3},)))")
+_SENTENCE_END = re.compile("[.!?。！？]")
 
 
 class Kind:
@@ -136,7 +135,7 @@ def split_tags(text: str, separator: str | None = None) -> list[str]:
 
 def parse_caption(text: str, separator: str | None = None, keep_sentences: bool = True) -> Caption:
     """Read `main prompt, tag, tag` or `head ||| tag, tag ||| tail`."""
-    has_prose = keep_sentences and re.search("[.!?。！？]", text)
+    has_prose = keep_sentences and _SENTENCE_END.search(text)
     if BARS in text and separator != BARS:
         head, middle, *rest = text.split(BARS)
         body = _with_sentences(middle, separator) if has_prose else map(Piece, split_tags(middle, separator))
