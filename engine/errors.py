@@ -1,11 +1,15 @@
 """What is wrong with something that the user gave, and the one exception that front ends show as a plain message."""
 
+import re
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from typing import NamedTuple
+
+from .packages import pip_arguments
 
 _PACKAGES = {"bs4": "beautifulsoup4", "yaml": "pyyaml", "PIL": "pillow"}
 
@@ -42,9 +46,11 @@ def blaming(file: str | Path, line: int | None = None) -> Iterator[None]:
 
 
 def not_installed(*modules: str) -> TagloomError:
-    packages = " ".join(_PACKAGES.get(name, name) for name in modules)
-    remedy = f'Run this, then restart: "{sys.executable}" -m pip install {packages}'
-    return TagloomError(f"Tagloom needs {packages} for this", remedy)
+    packages = [_PACKAGES.get(name, name) for name in modules]
+    constraints = Path(tempfile.mkdtemp(prefix="tagloom-"), "installed-versions.txt")  # it stays, for the user's pip
+    command = [sys.executable, "-m", "pip", *pip_arguments(packages, constraints)]
+    typed = " ".join(word if re.fullmatch(r"[\w-]+", word) else f'"{word}"' for word in command)
+    return TagloomError(f"Tagloom needs {' '.join(packages)} for this", f"Run this, then restart: {typed}")
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

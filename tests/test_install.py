@@ -1,4 +1,5 @@
 import importlib.metadata
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,8 @@ import pytest
 from kit import ROOT, write
 
 from tagloom import install
+from tagloom.engine.errors import not_installed
+from tagloom.engine.packages import requirement
 
 
 @pytest.mark.parametrize(
@@ -22,7 +25,7 @@ from tagloom import install
     ],
 )
 def test_diffusers_is_chosen_to_fit_the_host(torch, transformers, expected):
-    assert install.requirement("diffusers", {"torch": torch, "transformers": transformers}) == expected
+    assert requirement("diffusers", {"torch": torch, "transformers": transformers}) == expected
 
 
 def test_only_missing_packages_are_added_and_installed_ones_are_held(monkeypatch):
@@ -30,11 +33,19 @@ def test_only_missing_packages_are_added_and_installed_ones_are_held(monkeypatch
     monkeypatch.setattr(subprocess, "call", lambda c: calls.append((c[-1], Path(c[c.index("-c") + 1]).read_text())))
     install.main()
     assert calls == []
-    monkeypatch.setattr(install, "NEEDED", ("tqdm", "absent-package"))
+    monkeypatch.setattr(install, "NEEDED", ["tqdm", "absent-package"])
     install.main()
     ((wanted, constraints),) = calls
     assert wanted == "absent-package"
     assert f"numpy==={importlib.metadata.version('numpy')}" in constraints.splitlines()
+
+
+def test_the_remedy_for_a_missing_package_holds_the_installed_ones():
+    command = shlex.split(not_installed("bs4").problem.remedy.partition(": ")[2])
+    assert command[:4] == [sys.executable, "-m", "pip", "install"]
+    assert command[-1] == "beautifulsoup4"
+    constraints = Path(command[command.index("-c") + 1]).read_text()
+    assert f"torch==={importlib.metadata.version('torch')}" in constraints.splitlines()
 
 
 @pytest.fixture
