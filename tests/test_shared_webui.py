@@ -3,6 +3,8 @@
 import importlib
 import os
 import sys
+import weakref
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -37,6 +39,27 @@ def test_the_hosts_model_leaves_and_comes_back_where_the_host_needs_that(monkeyp
     with webui.Webui().lending_gpu():
         assert [call[0] for call in models.method_calls] == functions[:1]
     assert [call[0] for call in models.method_calls] == functions
+
+
+def test_a_forges_model_leaves_ram_and_is_due_to_be_loaded_again(monkeypatch):
+    class Model:
+        def __init__(self):
+            self.patcher = self  # a real one is full of cycles
+
+    class Placeholder:
+        pass
+
+    monkeypatch.setitem(sys.modules, "modules", MagicMock())
+    webui = importlib.import_module("tagloom.ui.webui")
+    held = SimpleNamespace(sd_model=Model(), forge_hash="the chosen checkpoint")
+    on_gpu = [held.sd_model]
+    host = SimpleNamespace(model_data=held, FakeInitialModel=Placeholder, unload_model_weights=on_gpu.clear)
+    monkeypatch.setattr(webui, "sd_models", host)
+    model = weakref.ref(held.sd_model)
+    with webui.Webui().lending_gpu():
+        assert model() is None
+    assert isinstance(held.sd_model, Placeholder)  # the token counter asks it
+    assert not held.forge_hash  # else Generate would take the placeholder for the chosen checkpoint
 
 
 def test_delivery_replaces_no_file_and_copies_once(tmp_path):

@@ -85,10 +85,17 @@ def log_of(base):
     return (base / "log").read_text(encoding="utf-8", errors="replace")
 
 
-def post(address, route, **body):
-    request = urllib.request.Request(address + route, json.dumps(body).encode(), {"Content-Type": "application/json"})
+def ask(request):
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
         return json.load(response)
+
+
+def post(address, route, **body):
+    return ask(urllib.request.Request(address + route, json.dumps(body).encode(), {"Content-Type": "application/json"}))
+
+
+def ram_used(address):
+    return ask(address + "/sdapi/v1/memory")["ram"]["used"]
 
 
 def generate(address, prompt):
@@ -129,6 +136,26 @@ class TestOnLoopback:
         if loaded := re.findall(r"with (\d+) keys at weight 1.0 \(skipped (\d+) keys\)", log_of(base)):  # Forge counts
             with safe_open(str(run.result), "np") as file:
                 assert np.array(loaded, int).sum(0).tolist() == [len(file.keys()) // 3, 0]
+
+    def test_a_forge_frees_its_models_ram_and_generates_the_same_afterwards(self, tab, address, base, data):
+        if "FakeInitialModel" not in Path(HOST, "modules", "sd_models.py").read_text("utf-8"):
+            pytest.skip("this webui keeps a model at all times")
+        checkpoint = base / "models" / "Stable-diffusion" / "thin.safetensors"
+        tab.load(data, "12 images at")
+        tab.press("Train")
+        for group in ("Training", "Samples and validation"):
+            tab.press(group)
+        tab.choose("model", checkpoint.name)
+        for name, prompt in {"first": "a cat", "second": "a cat<lora:first:1>"}.items():
+            post(address, "/sdapi/v1/refresh-loras")
+            before, _ = generate(address, prompt)
+            ram_before = ram_used(address)
+            tab.fill(name=name, resolution=64, steps=2, sample_steps=1)
+            tab["train"].click()
+            expect(tab["status"]).to_contain_text("Loading the model")
+            assert ram_before - ram_used(address) > 1.5 * checkpoint.stat().st_size  # a CPU holds it in fp32
+            expect(tab["status"]).to_contain_text(f"{name}.safetensors")
+            assert (generate(address, prompt)[0] == before).all()
 
     def test_flux_trains_from_the_hosts_separate_files(self, tab, base, data):
         tab.load(data, "12 images at")

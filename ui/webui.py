@@ -1,6 +1,9 @@
 """The tab inside A1111 and Forge."""
 
+import ctypes
+import gc
 import os
+import platform
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -64,17 +67,10 @@ class Webui(Host):
 
     @contextmanager
     def lending_gpu(self) -> Iterator[None]:
-        with call_queue.queue_lock:  # Generate waits meanwhile
-            model = sd_models.model_data.sd_model  # shared.sd_model would load one
-            if model is not None:
-                sd_models.unload_model_weights()
-                devices.torch_gc()
-            try:
-                yield
-            finally:
-                # The Forges bring their model back by themselves, and Neo has no such function. A1111 needs it.
-                if model is not None and hasattr(sd_models, "send_model_to_device"):
-                    sd_models.send_model_to_device(model)
+        loads_on_demand = hasattr(sd_models, "FakeInitialModel")  # Forge and Neo
+        making_room = _dropping_model if loads_on_demand else _parking_model
+        with call_queue.queue_lock, making_room():  # Generate waits meanwhile
+            yield
 
     def _check_allowed(self, paths: Iterable[Path]) -> None:
         """--listen adds no login, so without this any visitor could read this machine's pictures."""
@@ -84,6 +80,33 @@ class Webui(Host):
                 f"{_SHARED}, so Tagloom reads only the folders that its owner lists in the environment variable "
                 "TAGLOOM_DATASETS."
             )
+
+
+@contextmanager
+def _dropping_model() -> Iterator[None]:
+    """Unloading only moves the model to RAM, which training needs too. The next Generate reads it from disk again."""
+    sd_models.unload_model_weights()
+    sd_models.model_data.sd_model = sd_models.FakeInitialModel()  # as when the webui has just started
+    sd_models.model_data.forge_hash = ""
+    gc.collect()
+    devices.torch_gc()
+    if platform.libc_ver()[0] == "glibc":  # it keeps freed tensors of up to 32 MB for itself
+        ctypes.CDLL(None).malloc_trim(0)
+    yield
+
+
+@contextmanager
+def _parking_model() -> Iterator[None]:
+    """A1111 and forge-classic expect a model at all times, so theirs waits in RAM."""
+    model = sd_models.model_data.sd_model  # shared.sd_model would load one
+    if model is not None:
+        sd_models.unload_model_weights()
+        devices.torch_gc()
+    try:
+        yield
+    finally:
+        if model is not None and hasattr(sd_models, "send_model_to_device"):  # else it comes back by itself
+            sd_models.send_model_to_device(model)
 
 
 def _is_shared() -> bool:
