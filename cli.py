@@ -227,6 +227,7 @@ COMMANDS: dict[str, Command] = {
 # What front ends start in a process of its own, because it imports torch.
 _INNER = {
     "worker": (".engine.training.process", "work"),
+    "launcher": (".engine.training.launcher", "launch"),
     "convert": (".engine.models.pickles", "convert"),
     "demo-model": (".engine.demo.model", "write_model"),
 }

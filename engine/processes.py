@@ -3,18 +3,13 @@
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import IO
 
 from .errors import TagloomError
 from .files import typed_path
-
-_TORCHRUN = (
-    "-m",
-    "torch.distributed.run",
-    "--rdzv-backend=c10d",
-    "--rdzv-endpoint=127.0.0.1:0",
-    "--local-addr=127.0.0.1",
-)
 
 
 def other_python() -> str | None:
@@ -24,12 +19,28 @@ def other_python() -> str | None:
     return str(typed_path(named)) if named else None
 
 
-def own_command(*arguments: object, processes: int = 1) -> list[str]:
-    python = (
-        [other] if (other := other_python()) else [sys.executable, *["-s"] * sys.flags.no_user_site]
-    )  # as the portable ComfyUI runs
-    command = [*python, "-X", "utf8", str(Path(__file__).resolve().parents[1] / "__main__.py"), *map(str, arguments)]
-    return [*python, *_TORCHRUN, f"--nproc-per-node={processes}", "--no-python", *command] if processes > 1 else command
+def own_command(*arguments: object) -> list[str]:
+    if other := other_python():
+        python = [other]
+    elif sys.flags.no_user_site:  # as the portable ComfyUI runs
+        python = [sys.executable, "-s"]
+    else:
+        python = [sys.executable]
+    return [*python, "-X", "utf8", str(Path(__file__).resolve().parents[1] / "__main__.py"), *map(str, arguments)]
+
+
+def start_detached(command: list[str], log: IO[bytes], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """Neither Ctrl-C nor the closing of this process's terminal reaches the new one."""
+    start = partial(subprocess.Popen, command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
+    if sys.platform != "win32":
+        return start(start_new_session=True)
+    # A hidden console of its own. With none (DETACHED_PROCESS), a venv's python.exe would open a window for its child.
+    flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+    try:
+        # A launcher may keep the host in a job object, whose processes all end with it.
+        return start(creationflags=flags | subprocess.CREATE_BREAKAWAY_FROM_JOB)
+    except PermissionError:  # this job lets no process leave
+        return start(creationflags=flags)
 
 
 def run_apart(*arguments: object) -> None:

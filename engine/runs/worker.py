@@ -1,8 +1,6 @@
 """Starting, following and stopping the process that trains a run."""
 
 import os
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -11,13 +9,12 @@ from contextlib import suppress
 import psutil
 
 from ..errors import TagloomError
-from ..processes import own_command
+from ..processes import own_command, start_detached
 from .events import EventReader, Progress
 from .run import Run
 
-# Windows builds of torch lack libuv. On Linux, the processes talk on loopback.
-_LOCAL_TEAM = {"USE_LIBUV": "0"} if os.name == "nt" else {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 LOCK_PATIENCE = 10  # seconds: a worker whose starter has just died may still be saving
+_KILLED = (-9, 128 + 9)  # SIGKILL, as Python and as the launcher of several processes report it
 
 
 class Worker:
@@ -34,19 +31,13 @@ class Worker:
             run.stop_request.unlink(missing_ok=True)
         self._reader, self._reading = EventReader(run.events), threading.Lock()
         self._reader.read().restart()
-        # Hosts choose an allocator for generating, such as cudaMallocAsync. Training wants torch's own.
-        environment = {k: v for k, v in os.environ.items() if not (k.endswith("_ALLOC_CONF") and "backend" in v)}
+        if processes > 1:
+            command = own_command("launcher", run.folder, os.getpid(), processes)
+        else:
+            command = own_command("worker", run.folder, os.getpid())
         with run.log.open("ab") as log:
             self._log_start = log.tell()
-            self._process = subprocess.Popen(
-                own_command("worker", run.folder, os.getpid(), processes=processes),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=_LOCAL_TEAM | environment,
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # Ctrl-C is ours to pass on
-            )
+            self._process = start_detached(command, log, _environment())
 
     def __enter__(self) -> "Worker":
         return self
@@ -86,7 +77,7 @@ class Worker:
         while not (progress := self.poll()).ended:
             yield progress
             time.sleep(0.1)
-        # When one of several processes dies, torchrun asks the others to stop.
+        # When one of several processes dies, the launcher asks the others to stop.
         if self._process.wait() and progress.status == "stopped" and not self.run.stop_request.exists():
             progress.status, progress.message = "failed", self._cause_of_death()
         if progress.status == "failed":
@@ -97,5 +88,15 @@ class Worker:
         code = self._process.returncode
         said = self.run.log.read_bytes()[self._log_start :].decode("utf-8", "replace").strip().splitlines()
         said = [line for line in said if any(map(str.isalpha, line))][-1:]
-        cause = "It was killed, perhaps for lack of memory." if code == -9 or not said else f"Its last words: {said[0]}"
+        killed = code in _KILLED or not said
+        cause = "It was killed, perhaps for lack of memory." if killed else f"Its last words: {said[0]}"
         return f"The worker died (exit code {code}). {cause} See {self.run.log}. The run can be resumed."
+
+
+def _environment() -> dict[str, str]:
+    # Hosts choose an allocator for generating, such as cudaMallocAsync. Training wants torch's own.
+    environment = {k: v for k, v in os.environ.items() if not (k.endswith("_ALLOC_CONF") and "backend" in v)}
+    # Cloud machines may set these for torchrun. The worker would open a port and wait there for others.
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+        environment.pop(name, None)
+    return environment

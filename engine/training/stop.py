@@ -9,6 +9,9 @@ from pathlib import Path
 
 import psutil
 
+# Logging out sends SIGHUP. SIGBREAK is Windows' Ctrl-Break.
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGBREAK") if hasattr(signal, name)]
+
 
 class Stop:
     """Until the first step there is nothing to lose, so a stop ends the process at once, even inside a long load."""
@@ -17,7 +20,9 @@ class Stop:
         self.wanted = False
         self._may_exit = threading.Lock()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the starter gets the same Ctrl-C, and asks for a stop
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "wanted", True))
+        for number in _ENDING_SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda *_: setattr(self, "wanted", True))
         threading.Thread(target=self._watch, args=(request, starter, report_end), daemon=True).start()
 
     def wait_for_saves(self) -> None:

@@ -1,4 +1,4 @@
-"""The processes that train one run together. Without torchrun it is a team of one, and none of this does anything."""
+"""The processes that train one run together. In a team of one, none of this does anything."""
 
 import os
 from dataclasses import dataclass
@@ -9,6 +9,9 @@ import torch
 from torch import Tensor, distributed
 
 from ..captions.lexicon import Ints
+from .launcher import STORE_VARIABLE
+
+_PATIENCE = timedelta(days=1)  # the others wait while one encodes images. Their launcher ends them when one dies
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,18 @@ class Team:
         return self.rank == 0
 
     def join(self, device: torch.device) -> None:
-        if self.size > 1:
-            fast = device.type == "cuda" and distributed.is_nccl_available()  # Windows has gloo alone
-            # Patient, since the others wait while one encodes images. torchrun ends them all when one dies.
-            distributed.init_process_group("cpu:gloo,cuda:nccl" if fast else "gloo", timeout=timedelta(days=1))
+        if self.size == 1:
+            return
+        fast = device.type == "cuda" and distributed.is_nccl_available()  # Windows has gloo alone
+        backend = "cpu:gloo,cuda:nccl" if fast else "gloo"
+        if path := os.environ.get(STORE_VARIABLE):
+            store = distributed.FileStore(path, self.size)
+            store.set_timeout(_PATIENCE)
+            distributed.init_process_group(
+                backend, store=store, rank=self.rank, world_size=self.size, timeout=_PATIENCE
+            )
+        else:  # under the user's own torchrun
+            distributed.init_process_group(backend, timeout=_PATIENCE)
 
     def any(self, fact: bool = False) -> bool:
         """Whether it is true in any process. All must ask, and none goes on before the last has."""
