@@ -5,10 +5,14 @@ from typing import Any
 import folder_paths
 from comfy import sd, utils
 
-from ..engine.models.checkpoint import Checkpoint, tensors_within
+from ..engine.models.checkpoint import Checkpoint
 from ..engine.runs.run import State
+from ..engine.weights.listing import has_scales, within
+from ..engine.weights.reading import read_weights, with_convolutional_attention
+from ..engine.weights.spellings import usual_key
 from .inputs import STATE, Inputs, Node
 
+_QWEN_PREFIX = "model."  # the host knows Qwen3 only with it
 _STATE_INPUT: Inputs = {"state": (STATE, {"tooltip": "From Train Step."})}
 _STRENGTH: Inputs = {
     "strength": ("FLOAT", {"default": 1.0, "min": -4, "max": 4, "step": 0.05, "tooltip": "0 gives the base model."})
@@ -45,7 +49,7 @@ class LoadState(Node):
     RETURN_NAMES = ("MODEL", "CLIP", "VAE", "resolution", "prompt")
     OUTPUT_TOOLTIPS = (
         *ApplyState.OUTPUT_TOOLTIPS,
-        "The checkpoint's VAE.",
+        "The VAE that it was trained with.",
         "The size that it was trained at.",
         "The first sample prompt, or else the first caption.",
     )
@@ -56,29 +60,59 @@ class LoadState(Node):
 
     def run(self, state: State, strength: float) -> tuple[Any, ...]:
         job = state.run.job()
-        checkpoint, replaced = job.checkpoint, job.settings.mode == "full" and strength == 1  # no need to hold two
-        path = str(state.run.save_of(state.step)) if replaced else checkpoint.path
-        model, clip, vae = _load(path) if checkpoint.is_whole else _load_parts(path, checkpoint)
-        if not replaced:
+        if job.settings.mode == "full" and strength == 1:  # no need to hold two models
+            model, clip, vae = _load_fine_tune(str(state.run.save_of(state.step)), job.checkpoint)
+        else:
+            model, clip, vae = _load_base(job.checkpoint)
             model, clip = ApplyState().run(state, model, clip, strength)
         return model, clip, vae, job.resolution, job.sample_prompts[0]
 
 
-def _load(path: str) -> tuple[Any, Any, Any]:
-    return sd.load_checkpoint_guess_config(path, embedding_directory=folder_paths.get_folder_paths("embeddings"))[:3]
+def _load(path: str, with_vae: bool = False) -> tuple[Any, Any, Any]:
+    embeddings = folder_paths.get_folder_paths("embeddings")
+    return sd.load_checkpoint_guess_config(path, output_vae=with_vae, embedding_directory=embeddings)[:3]
 
 
-def _load_parts(path: str, checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
-    """Each part may be a file of its own, or lie in the base model's."""
+def _load_fine_tune(path: str, checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
+    if checkpoint.is_whole:
+        return _load(path, with_vae=True)
+    return sd.load_diffusion_model(path), _load_clip(checkpoint), _load_vae(checkpoint)
 
-    def weights(part: str) -> dict[str, Any]:
-        file, prefix = checkpoint.places[part]
-        return tensors_within(file, prefix) if file == checkpoint.path else utils.load_torch_file(file, safe_load=True)
 
-    encoders = [weights(part) for part in checkpoint.places if part.startswith("text_encoder")]
-    kind = getattr(sd.CLIPType, checkpoint.family.upper(), sd.CLIPType.STABLE_DIFFUSION)
-    return (
-        sd.load_diffusion_model(path),
-        sd.load_text_encoder_state_dicts(encoders, clip_type=kind),
-        sd.VAE(weights("vae")),
-    )
+def _load_base(checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
+    if checkpoint.is_whole:
+        model, clip, _ = _load(checkpoint.path)
+        return model, clip, _load_vae(checkpoint)
+    return _load_transformer(checkpoint), _load_clip(checkpoint), _load_vae(checkpoint)
+
+
+def _load_transformer(checkpoint: Checkpoint) -> Any:
+    weights = checkpoint.weights("transformer")
+    if "x_embedder.weight" in weights and has_scales(weights):  # the host drops scales as it renames diffusers' keys
+        return sd.load_diffusion_model_state_dict(read_weights(weights))
+    return sd.load_diffusion_model(checkpoint.path)
+
+
+def _load_vae(checkpoint: Checkpoint) -> Any:
+    """By Tagloom's reader, since the host knows fewer spellings of a VAE's keys."""
+    return sd.VAE(with_convolutional_attention(read_weights(checkpoint.weights("vae"))))
+
+
+def _load_clip(checkpoint: Checkpoint) -> Any:
+    encoders = [_text_encoder(checkpoint, part) for part in checkpoint.places if part.startswith("text_encoder")]
+    kind = sd.CLIPType.FLUX if checkpoint.family == "flux" else sd.CLIPType.STABLE_DIFFUSION
+    embeddings = folder_paths.get_folder_paths("embeddings")
+    return sd.load_text_encoder_state_dicts(encoders, embedding_directory=embeddings, clip_type=kind)
+
+
+def _text_encoder(checkpoint: Checkpoint, part: str) -> dict[str, Any]:
+    """As the host's own loader would pass it on, still in 8 bits. It may lie in a file with other parts."""
+    file, prefix = checkpoint.places[part]
+    tensors, metadata = utils.load_torch_file(file, safe_load=True, return_metadata=True)
+    if hasattr(utils, "convert_old_quants"):  # hosts without it read the older scales as they are
+        outer_prefix = prefix.removesuffix(_QWEN_PREFIX)
+        tensors, _ = utils.convert_old_quants(tensors, outer_prefix, metadata=metadata)
+        # Again, since metadata on one part of a file makes it skip the older scales of another.
+        tensors, _ = utils.convert_old_quants(tensors, outer_prefix, metadata={})
+    own_prefix = _QWEN_PREFIX if checkpoint.family == "anima" else ""
+    return {own_prefix + usual_key(key): tensor for key, tensor in within(tensors, prefix).items()}

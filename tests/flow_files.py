@@ -55,3 +55,19 @@ def separate_files(family, folder, target):
         paths["text_encoder_file"],
     )
     return paths
+
+
+def kohya_lora(model_file, rank=2, alpha=1.0):
+    """A LoRA of every linear layer of a diffusion model's file, and that file's tensors with the LoRA merged in."""
+    generator = torch.Generator().manual_seed(0)
+    merged = {key: tensor.float() for key, tensor in load_file(model_file).items()}
+    lora = {}
+    for key, weight in merged.items():
+        if weight.dim() != 2 or "llm_adapter" in key:
+            continue
+        name = "lora_unet_" + key.removeprefix("net.").removesuffix(".weight").replace(".", "_")
+        down = torch.randn(rank, weight.shape[1], generator=generator) / weight.shape[1] ** 0.5
+        up = torch.randn(len(weight), rank, generator=generator) / 4
+        lora |= {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up, f"{name}.alpha": torch.tensor(alpha)}
+        weight += alpha / rank * up @ down
+    return lora, merged

@@ -13,7 +13,6 @@ from tagloom.engine.models.checkpoint import Checkpoint
 from tagloom.engine.models.family import open_model
 from tagloom.engine.models.finder import find_checkpoint
 from tagloom.engine.models.sd.blank import blank_configs
-from tagloom.engine.models.sd.keys import slot
 from tagloom.engine.models.sd.layout import describe_file
 from tagloom.engine.models.sd.weights import _placed
 from tagloom.engine.settings import TrainSettings
@@ -101,8 +100,11 @@ def test_real_sizes_are_read_back_from_the_shapes(tmp_path, family, millions, kn
     model = open_model(checkpoint, TrainSettings())
     assert round(sum(weight.numel() for weight in model.denoiser.parameters()) / 1e6, 1) == millions
     networks = {"unet": model.denoiser, "vae": model._vae, **model.text_encoders}
-    placed = [_placed(checkpoint, part, network.state_dict()) for part, network in networks.items()]
-    shapes = {key: list(tensor.shape) for tensors in placed for key, tensor in tensors.items()}
+    shapes = {
+        checkpoint.prefix(part) + key: list(tensor.shape)
+        for part, network in networks.items()
+        for key, tensor in _placed(checkpoint, part, network.state_dict()).items()
+    }
     assert shapes.items() >= known.items()
     found = describe_file(tmp_path / "model.safetensors", shapes, {})
     assert found.configs["unet"].items() <= configs["unet"].items()
@@ -139,7 +141,7 @@ def test_a_webuis_yaml_beside_the_file_tells_v_prediction(tmp_path, files):
     ("family", "old", "new"),
     [("sd15", "transformer.text_model.", "transformer."), ("sdxl", "text_projection", "text_projection.weight")],
 )
-def test_other_spellings_of_keys_load_and_export(tmp_path, files, family, old, new):
+def test_other_spellings_of_keys_load_and_export_in_the_usual_one(tmp_path, files, family, old, new):
     stored = load_file(files[family])
     other = {k.replace(old, new): t.T.contiguous() if k.endswith("text_projection") else t for k, t in stored.items()}
     assert other.keys() != stored.keys()
@@ -147,7 +149,7 @@ def test_other_spellings_of_keys_load_and_export(tmp_path, files, family, old, n
     model = loaded(tmp_path / "in.safetensors")
     assert predict(model, tokens(caption("a cat"))).equal(predict(loaded(files[family]), tokens(caption("a cat"))))
     model.export(tmp_path / "out.safetensors", weights_of(model), {})
-    assert same_tensors(load_file(tmp_path / "out.safetensors"), other)
+    assert same_tensors(load_file(tmp_path / "out.safetensors"), stored)
 
 
 def test_latents_equal_diffusers(models, files):
@@ -175,8 +177,7 @@ def test_a_hub_name_is_taken_from_the_hubs_cache(tmp_path, models, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda t: {k: v for k, v in t.items() if "first_stage" not in k}, "lacks the VAE"),
-        (lambda t: {k: v for k, v in t.items() if "diffusion_model" in k}, "lacks the VAE, text encoder"),
+        (lambda t: {k: v for k, v in t.items() if "diffusion_model" in k}, "lacks the text encoder"),
         (lambda t: {k: v for k, v in t.items() if "first_stage" in k}, "not a checkpoint"),
         (lambda t: {"lora_unet_x.lora_up.weight": torch.ones(1)}, "a LoRA"),
         (lambda t: t | {"model.diffusion_model.input_blocks.0.0.weight": torch.ones(32, 9, 3, 3)}, "inpainting"),
@@ -190,7 +191,7 @@ def test_other_files_are_told_apart_by_their_header(tmp_path, files, change, wor
 
 def test_a_missing_tensor_is_named(tmp_path, files):
     tensors = load_file(files["sd15"])
-    del tensors[slot(find_checkpoint(str(files["sd15"])), "unet", "conv_out.bias").key]
+    del tensors["model.diffusion_model.out.2.bias"]
     save_file(tensors, tmp_path / "m.safetensors")
     with pytest.raises(TagloomError, match=r"out\.2\.bias"):
         loaded(tmp_path / "m.safetensors")

@@ -2,23 +2,24 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
 from ..errors import TagloomError
 from ..files import read_text
+from ..weights.listing import Shapes, Weights, check_part_folder, has_scales, list_weights, weight_files, within
+from .sd.variants import VARIANTS, part_prefix
 
 Config = dict[str, Any]
-Shapes = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Runs store it. Older ones lack the later fields, so a new field's default must change nothing."""
+
     path: str  # a single file or a diffusers folder
     name: str  # for metadata: never a local path
     family: str
@@ -27,21 +28,50 @@ class Checkpoint:
     configs: dict[str, Config]  # by diffusers' folder names: unet, vae, text_encoder, scheduler…
     pickle: str | None = None  # the .ckpt that `path` is a copy of, in the cache
     tokenizer: str = "clip"  # the one that captions are counted and cut with
-    places: dict[str, list[str]] = field(default_factory=dict)  # of FLUX's and Anima's parts: a file, and a key prefix
+    places: dict[str, list[str]] = field(default_factory=dict)  # of parts found by their keys: a file, and a key prefix
+    scaled: bool = False  # Stable Diffusion in 8 bits with scales, which older runs left out
+    schnell: bool = False  # it reads fewer tokens than FLUX dev, and draws without guidance
+    extra_lora_layers: list[str] = field(default_factory=list)  # what initial_lora adapts beyond the usual
 
     @property
     def is_whole(self) -> bool:
         """Whether a full fine-tune of it holds the text encoders and the VAE too."""
         return "unet" in self.configs
 
+    def source(self, part: str) -> str:
+        """The file or folder that holds a part."""
+        return self.places[part][0] if part in self.places else self.path
+
+    def prefix(self, part: str) -> str:
+        """Of a part's keys in the model's single file."""
+        return part_prefix(self.family, part) if self.family in VARIANTS else ""
+
+    def weights(self, part: str) -> Weights:
+        """Without the part's prefix."""
+        if part in self.places:
+            file, prefix = self.places[part]
+            return within(list_weights(Path(file)), prefix)
+        if Path(self.path).is_dir():
+            return list_weights(*weight_files(Path(self.path, part)))
+        return within(list_weights(Path(self.path)), self.prefix(part))
+
+    def has_scales(self) -> bool:
+        """In its own files, and not in those that the settings name."""
+        return has_scales(list_weights(*self._own_files()))
+
     def files(self) -> list[Path]:
+        others = dict.fromkeys(Path(file) for file, _ in self.places.values() if file != self.path)
+        return [*self._own_files(), *others]
+
+    def _own_files(self) -> list[Path]:
         path = Path(self.path)
-        own = [file for part in self.configs for file in weight_files(path / part)] if path.is_dir() else [path]
-        return [*sorted(own), *dict.fromkeys(Path(file) for file, _ in self.places.values() if file != self.path)]
+        if path.is_dir():
+            return sorted(file for part in self.configs for file in weight_files(path / part))
+        return [path]
 
     def digest(self) -> str:
         """Tells models apart by samples from all through their weights: reading 7 GB would delay every start."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(b"scaled" if self.scaled else b"")  # without its scales it was another model
         for weights in self.files():
             size = weights.stat().st_size
             with weights.open("rb", buffering=0) as file:
@@ -50,21 +80,13 @@ class Checkpoint:
                     digest.update(file.read(4096))
         return digest.hexdigest()[:16]
 
-
-def weight_files(folder: Path) -> list[Path]:
-    """The weights of one part of a diffusers folder, perhaps in shards: the plain ones, else the fp16 ones."""
-    files = sorted(folder.glob("[!.]*.safetensors"))
-    return [file for file in files if "." not in file.stem] or [file for file in files if ".fp16" in file.stem]
+    def moved_to(self, found: "Checkpoint") -> "Checkpoint":
+        """A stored run's checkpoint at the paths of `found`. All else stays as the run began."""
+        return replace(self, path=found.path, pickle=found.pickle, places=found.places)
 
 
-def read_header(path: Path) -> tuple[Shapes, dict[str, str]]:
-    try:
-        with safe_open(str(path), "np") as file:
-            return {key: file.get_slice(key).get_shape() for key in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    except (SafetensorError, OSError) as error:
-        raise TagloomError(
-            f"{path}: not a checkpoint, or not a whole one ({error}). Download it again, or pick another file."
-        ) from None
+def untrainable(kind: str, path: str | Path) -> TagloomError:
+    return TagloomError(f"{kind}, which Tagloom does not train", "Pick another model.", path)
 
 
 def read_json(path: Path) -> Config:
@@ -74,25 +96,15 @@ def read_json(path: Path) -> Config:
         raise TagloomError(f"{path}: not a valid config ({error}). Download the model again.") from None
 
 
-def part_configs(folder: Path, parts: Iterable[str]) -> dict[str, Config]:
+def part_configs(folder: Path, parts: Iterable[str], optional: Collection[str]) -> dict[str, Config]:
+    """The `optional` parts may be absent, since a setting can name their files."""
     configs = {}
     for part in parts:
-        if not weight_files(folder / part):
-            raise TagloomError(
-                f"{folder / part}: holds no .safetensors weights. Download the whole model in that form."
-            )
+        if part in optional and not (folder / part).exists():
+            continue
+        check_part_folder(folder / part)
         configs[part] = read_json(folder / part / "config.json")
     return configs
-
-
-def within(shapes: Shapes, prefix: str) -> Shapes:
-    return {key.removeprefix(prefix): shape for key, shape in shapes.items() if key.startswith(prefix)}
-
-
-def tensors_within(path: str, prefix: str) -> dict[str, Any]:
-    """Unlike the rest of this module, it reads weights, and needs torch."""
-    with safe_open(path, "pt") as file:
-        return {key.removeprefix(prefix): file.get_tensor(key) for key in file.keys() if key.startswith(prefix)}  # noqa: SIM118
 
 
 def count_keys(shapes: Shapes, key: Callable[[int], str]) -> int:

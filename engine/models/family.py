@@ -32,6 +32,7 @@ class Model(Protocol):
     latent_channels: int
     latent_step: int  # pixels to a latent's side
     text_window: int  # rows of tokens that a GPU encodes at once
+    takes_cfg: bool  # whether its samples are drawn with classifier-free guidance
     lora_format: str  # kohya or peft
 
     def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
@@ -57,13 +58,16 @@ class Model(Protocol):
         """[batch, rows, token], for `encode_text`. `ids` are the draws in the checkpoint's tokenizer, in chunks."""
 
     def encode_text(self, tokens: Tensor) -> Conditioning:
-        """With the entry `guidance`, the model is distilled: samples set that, and need no negative prompt."""
+        """With the entry `guidance`, the model is distilled: samples set that in place of CFG."""
 
     def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning, geometry: Tensor) -> Tensor:
         """`geometry` is [batch, 6]: the image's height and width, the crop's top and left, the bucket's size."""
 
     def lora_targets(self, text: bool, convolutions: bool = False) -> dict[str, tuple[nn.Module, str]]:
         """For each name in a LoRA file, the network and path of its layer. Names share a fused layer, in its order."""
+
+    def renamed_lora(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A LoRA file's tensors under the names of `lora_targets`, whichever trainer wrote it."""
 
     def metadata(self, lora: bool) -> dict[str, str]:
         """What tells hosts which family a file belongs to."""

@@ -8,12 +8,27 @@ from pathlib import Path
 from ..errors import TagloomError
 from ..files import cache_folder, typed_path
 from ..processes import run_apart
-from .checkpoint import Checkpoint, read_header
+from ..weights.header import read_header
+from ..weights.listing import Shapes, check_readable, list_weights, shapes_of
+from .assembly import parts_of
+from .checkpoint import Checkpoint, untrainable
 from .flow import layout as flow
-from .sd.layout import describe_file, describe_folder
+from .hub import download_configs, download_model
+from .sd import layout as sd
+from .sd.variants import VAE_PREFIX
 
 _WANTED = "Give a checkpoint of SD 1.x, SD 2.x, SDXL, FLUX.1 or Anima, a diffusers folder, or a Hugging Face name."
 _PICKLES = (".ckpt", ".pt", ".pth", ".bin")
+_REPLACEABLE = ("text_encoders.", "vae.", VAE_PREFIX)  # a setting may name another file for these
+# A piece of a key, for models that are easily taken for one of ours.
+_OTHER_MODELS = {
+    "distilled_guidance_layer.": "Chroma",
+    "double_stream_modulation_img.": "FLUX.2",
+    "joint_blocks.": "Stable Diffusion 3",
+    "controlnet_": "a ControlNet",
+    "input_hint_block.": "a ControlNet",
+    "adaln_modulation_mlp.": "Cosmos, or Anima without its text adapter",
+}
 
 
 def find_checkpoint(model: str | None) -> Checkpoint:
@@ -26,7 +41,8 @@ def find_checkpoint(model: str | None) -> Checkpoint:
         return _file(path)
     if not _is_hub_name(model):
         raise TagloomError(f"{path}: no such model. {_WANTED}")
-    return _folder(_download(model), model)
+    sd.check_folder_configs(download_configs(model))
+    return _folder(download_model(model), model)
 
 
 def peek_checkpoint(model: str | None) -> Checkpoint | None:
@@ -42,23 +58,39 @@ def tokenizer_of(model: str) -> str:
         return "clip"
     if path.exists() or not _is_hub_name(model):
         return find_checkpoint(model).tokenizer
-    return "t5" if flow.folder_family(_download(model, weights=False)) else "clip"
+    return "t5" if flow.folder_family(download_configs(model)) else "clip"
 
 
 def _is_hub_name(model: str) -> bool:
     path = typed_path(model)
-    looks_local = path.suffix in (".safetensors", *_PICKLES) or path.parent.is_dir()
+    looks_local = path.suffix in (".safetensors", ".sft", ".gguf", *_PICKLES) or path.parent.is_dir()
     return not looks_local and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model))
 
 
 def _file(path: Path) -> Checkpoint:
     pickled = path.suffix.lower() in _PICKLES
-    shapes, metadata = read_header(readable := _converted(path) if pickled else path)
-    if any(re.search(r"lora_(up|down|A|B)\b", key) for key in shapes):
-        raise TagloomError(f"{path}: a LoRA, not a checkpoint. Give the base model that it is used with.")
-    if checkpoint := describe_file(path, shapes, metadata) or (not pickled and flow.describe_file(path, shapes)):
-        return replace(checkpoint, path=str(readable), pickle=str(path)) if pickled else checkpoint
-    raise TagloomError(f"{path}: not a checkpoint of a model that Tagloom trains. {_WANTED}")
+    readable = _converted(path) if pickled else path
+    weights = list_weights(readable)
+    check_readable(weight for key, weight in weights.items() if not key.startswith(_REPLACEABLE))
+    shapes = shapes_of(weights)
+    checkpoint = sd.describe_file(path, shapes, read_header(readable).metadata)
+    if checkpoint:
+        return sd.with_scales_noted(replace(checkpoint, path=str(readable), pickle=str(path) if pickled else None))
+    checkpoint = flow.describe_file(path, shapes)
+    if not checkpoint:
+        raise _other_file(path, shapes)
+    if pickled:
+        raise TagloomError("FLUX or Anima in a pickle", "Use its .safetensors version.", path)
+    return checkpoint
+
+
+def _other_file(path: Path, shapes: Shapes) -> TagloomError:
+    if any(re.search(r"lora_(up|down)\b", key) for key in shapes):
+        return TagloomError(f"{path}: a LoRA, not a checkpoint. Give the base model that it is used with.")
+    for telltale, kind in _OTHER_MODELS.items():
+        if any(telltale in key for key in shapes):
+            return untrainable(kind, path)
+    return TagloomError(f"{path}: not a checkpoint of a model that Tagloom trains. {_WANTED}")
 
 
 def _converted(path: Path) -> Path:
@@ -74,26 +106,10 @@ def _converted(path: Path) -> Path:
 
 
 def _folder(path: Path, name: str) -> Checkpoint:
-    if checkpoint := describe_folder(path, name) or flow.describe_folder(path, name):
-        return checkpoint
-    raise TagloomError(f"{path}: not a diffusers folder of a model that Tagloom trains. {_WANTED}")
-
-
-def _download(name: str, weights: bool = True) -> Path:
-    from huggingface_hub import snapshot_download
-
-    # Repositories hold the same weights in several forms. Fetch one: the plain one, else fp16.
-    patterns = ["*.json", "*/diffusion_pytorch_model.safetensors", "*/model.safetensors", "*/*model-0*.safetensors"]
-    try:
-        if not weights:
-            return Path(snapshot_download(name, allow_patterns=["*/config.json"]))
-        folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["safety_checker/*"]))
-        parts = [config.parent for config in folder.glob("*/config.json")]
-        if lacking := [f"{part.name}/*.fp16.safetensors" for part in parts if not any(part.glob("*.safetensors"))]:
-            snapshot_download(name, revision=folder.name, allow_patterns=lacking)
-    except Exception as error:  # the hub's client raises the errors of whichever HTTP library it uses
-        raise TagloomError(
-            f"'{name}' is no file or folder here, and could not be fetched from Hugging Face "
-            f"({type(error).__name__}). Check the name and your connection."
-        ) from None
-    return folder
+    checkpoint = sd.describe_folder(path, name) or flow.describe_folder(path, name)
+    if not checkpoint:
+        raise TagloomError(f"{path}: not a diffusers folder of a model that Tagloom trains. {_WANTED}")
+    replaceable = {part for part, kind in parts_of(checkpoint).items() if kind.setting}
+    for part in checkpoint.configs.keys() - replaceable:
+        check_readable(checkpoint.weights(part).values())
+    return sd.with_scales_noted(checkpoint) if checkpoint.is_whole else checkpoint

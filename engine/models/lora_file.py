@@ -1,13 +1,24 @@
 """What the header of a LoRA file says of its shape."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import TagloomError
-from .checkpoint import read_header
+from ..weights.listing import Shapes, check_readable, list_weights, shapes_of
+from .checkpoint import Checkpoint
 
-DOWN, UP, ALPHA, MAGNITUDE = "lora_down.weight", "lora_up.weight", "alpha", "dora_scale"
+DOWN = "lora_down.weight"
+UP = "lora_up.weight"
+ALPHA = "alpha"
+MAGNITUDE = "dora_scale"
 PEFT = {DOWN: "lora_A.weight", UP: "lora_B.weight"}  # the other format, which has no alpha
+# What kohya, OneTrainer, LyCORIS, peft, diffusers and ComfyUI put before the name of a denoiser's layer.
+_PREFIXES = re.compile(
+    r"^(lora_unet_|lora_transformer_|lycoris_|base_model_model_|transformer_(?!blocks)|diffusion_model_)+"
+)
+_TEXT_LAYERS = ("lora_te", "text_encoder", "llm_adapter", "text_conditioner")
 
 
 class LoraShape(NamedTuple):
@@ -19,19 +30,58 @@ class LoraShape(NamedTuple):
     train_text_encoder: bool
 
 
-def own_key(key: str) -> str:
-    return key.replace(PEFT[DOWN], DOWN).replace(PEFT[UP], UP)
+def split_key(key: str) -> tuple[str, str]:
+    """Into the layer's name and the kind of tensor, such as DOWN."""
+    words = key.split(".")
+    length = 2 if key.endswith(".weight") else 1
+    return ".".join(words[:-length]), ".".join(words[-length:])
+
+
+def bare_layer(name: str) -> str:
+    """A layer's name without what trainers differ in: the prefix, and dots or underscores."""
+    return _PREFIXES.sub("", name.replace(".", "_"))
 
 
 def read_lora_shape(path: Path) -> LoraShape:
+    shapes = _lora_shapes(path)
+    downs = [shape for key, shape in shapes.items() if key.endswith(DOWN)]
+    return LoraShape(
+        rank=max((shape[0] for shape in downs if shape[2:] != [3, 3]), default=0),
+        conv_rank=max((shape[0] for shape in downs if shape[2:] == [3, 3]), default=0),
+        dora=any(key.endswith(MAGNITUDE) for key in shapes),
+        train_text_encoder=any(key.startswith("lora_te") for key in shapes),
+    )
+
+
+def with_lora_layers(checkpoint: Checkpoint, path: Path) -> Checkpoint:
+    """FLUX or Anima, with the layers noted that this LoRA adapts and Tagloom's own do not, such as the modulation."""
+    if checkpoint.is_whole:
+        return checkpoint
+    shape = read_lora_shape(path)
+    if shape.dora or shape.conv_rank:
+        cause = f"a DoRA or a LoCon, which Tagloom does not train for {checkpoint.family} models"
+        raise TagloomError(cause, "Use a plain LoRA of this model.", path)
+    layers = sorted({bare_layer(split_key(key)[0]) for key in _lora_shapes(path)})
+    if any(layer.startswith(_TEXT_LAYERS) for layer in layers):
+        cause = f"it adapts a text encoder too, which Tagloom does not train for {checkpoint.family} models"
+        raise TagloomError(cause, "Use a LoRA of the diffusion model alone.", path)
+    extra = [layer for layer in layers if "blocks_" not in layer or re.search("_mod|_norm", layer)]
+    return replace(checkpoint, extra_lora_layers=extra)
+
+
+def _lora_shapes(path: Path) -> Shapes:
     if not path.is_file() or path.suffix.lower() != ".safetensors":
         raise TagloomError("no such LoRA", "Set initial_lora to a .safetensors file.", path)
-    shapes = {own_key(key): shape for key, shape in read_header(path)[0].items()}
-    kinds = {".".join(key.split(".")[-1 - key.endswith(".weight") :]) for key in shapes}
+    weights = list_weights(path)
+    check_readable(weights.values())
+    shapes = shapes_of(weights)
+    kinds = {split_key(key)[1] for key in shapes}
     by_rows = any(shape[0] > 1 for key, shape in shapes.items() if key.endswith(MAGNITUDE))
     if DOWN not in kinds or kinds - {DOWN, UP, ALPHA, MAGNITUDE} or by_rows:
         remedy = "Use a LoRA, a LoCon, or a DoRA along the input axis."
         raise TagloomError("not a kind of LoRA that Tagloom trains", remedy, path)
-    downs = [shape for key, shape in shapes.items() if key.endswith(DOWN)]
-    rank, conv_rank = (max((s[0] for s in downs if (s[2:] == [3, 3]) == kind), default=0) for kind in (False, True))
-    return LoraShape(rank, conv_rank, MAGNITUDE in kinds, any(key.startswith("lora_te") for key in shapes))
+    for key in shapes:
+        layer = split_key(key)[0]
+        if f"{layer}.{DOWN}" not in shapes or f"{layer}.{UP}" not in shapes:
+            raise TagloomError(f"its layer {layer} lacks a factor", "Use a complete LoRA.", path)
+    return shapes

@@ -13,10 +13,11 @@ from ..dataset.rule_doubts import unfilled_trigger
 from ..dataset.survey import Counter, survey
 from ..errors import TagloomError, not_installed
 from ..files import numbered, typed_path
+from ..models.assembly import with_part_files
 from ..models.checkpoint import Checkpoint
 from ..models.finder import find_checkpoint
-from ..models.flow.layout import assembled
-from ..models.lora_file import read_lora_shape
+from ..models.limits import check_settings, with_token_limit
+from ..models.lora_file import read_lora_shape, with_lora_layers
 from ..processes import other_python
 from ..randomness import text_key
 from ..settings import TrainSettings
@@ -38,8 +39,14 @@ def plan_job(
 ) -> Job:
     """With `start`, `steps` and `epochs` count from that state on."""
     _check_libraries(settings)
-    checkpoint = assembled(find_checkpoint(settings.model), settings)
+    checkpoint = with_part_files(find_checkpoint(settings.model), settings)
+    check_settings(checkpoint, settings)
+    if start:  # its weights decide which layers are adapted
+        checkpoint = replace(checkpoint, extra_lora_layers=start.run.checkpoint().extra_lora_layers)
+    elif settings.initial_lora:
+        checkpoint = with_lora_layers(checkpoint, typed_path(settings.initial_lora))
     captions = captions.counted_by(checkpoint.tokenizer)
+    captions = replace(captions, recipe=with_token_limit(captions.recipe, checkpoint))
     digest = checkpoint.digest()
     settings = _resolve(settings, checkpoint, digest, start)
     dataset, pictures = survey(captions.dataset, counter, settings.masked_loss)
@@ -84,7 +91,6 @@ def _resolve(settings: TrainSettings, checkpoint: Checkpoint, digest: str, start
         )
     if settings.initial_lora:
         settings = _fitting(settings, typed_path(settings.initial_lora))
-        assembled(checkpoint, settings)  # the LoRA may be of a kind that this family has not
     if start:
         settings = _continuing(settings, digest, start)
     settings = replace(settings, model=checkpoint.pickle or checkpoint.path)

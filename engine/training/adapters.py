@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 
 from ..errors import blaming
 from ..models.family import Model
-from ..models.lora_file import own_key
 from ..settings import TrainSettings
+from ..weights.listing import list_weights, widened_bytes
+from ..weights.reading import read_weights
 from .hardware import Hardware
 from .lora_network import LoraNetwork
 from .sharding import shard, wants_sharding, whole
@@ -53,6 +54,7 @@ class LoraAdapter:
         _load_text_encoders(model, settings, hardware, hardware.dtype)
         if not settings.dora:  # it scales the input of each projection differently
             model.fuse_projections()
+        self._model = model
         targets = model.lora_targets(settings.train_text_encoder, settings.conv_rank > 0)
         self.network, self._initial = LoraNetwork(targets, settings, seed), settings.initial_lora
         self.parameters, self.leaves, self.autocasts = self.network.parameters, [self.network.flat], False
@@ -67,7 +69,8 @@ class LoraAdapter:
     def begin(self) -> None:
         if self._initial:
             with blaming(self._initial):
-                self.network.start_from({own_key(key): t for key, t in load_file(self._initial).items()})
+                tensors = read_weights(list_weights(Path(self._initial)))
+                self.network.start_from(self._model.renamed_lora(tensors))
 
     def bound(self) -> AbstractContextManager[Any]:
         return self.network.bound()
@@ -96,7 +99,7 @@ class FullAdapter:
         self.leaves, self.autocasts = list(self.parameters.values()), dtype != hardware.dtype
         sizes = [4 * parameter.numel() for parameter in self.leaves]
         self.passing_bytes = 6 * max(sizes) if settings.fused_backward else sum(sizes)
-        self.export_bytes = sum(file.stat().st_size for file in model.checkpoint.files())
+        self.export_bytes = sum(widened_bytes(list_weights(file)) for file in model.checkpoint.files())
 
     def begin(self) -> None:
         pass

@@ -51,8 +51,10 @@ def draw_samples(
 def _guided(trainer: Trainer, text: Conditioning) -> Predict:
     """With classifier-free guidance (Ho and Salimans, 2022). `text` holds the negative prompt, then the prompt."""
     side, scale = trainer.settings.resolution, trainer.settings.sample_cfg
+    if not trainer.model.takes_cfg:
+        text = {name: tensor[1:] for name, tensor in text.items()}
     if "guidance" in text:
-        text = {name: tensor[1:] for name, tensor in text.items()} | {"guidance": text["guidance"][1:] * scale}
+        text = text | {"guidance": text["guidance"] * scale}
     count = len(text["states"])
     geometry = torch.tensor([[side, side, 0, 0, side, side]] * count, device=trainer.hardware.device).float()
 

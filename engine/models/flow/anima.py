@@ -13,8 +13,10 @@ from ...captions.tokenizer import qwen_tokenizer
 from ...errors import TagloomError
 from ...settings import TrainSettings
 from ...settings.captions import T5_TOKENS
-from ..checkpoint import Checkpoint, renamed, tensors_within
-from .model import FlowModel, Place
+from ...weights.reading import read_weights
+from ..checkpoint import Checkpoint, renamed
+from .keys import Place
+from .model import FlowModel
 
 try:
     from diffusers import AnimaTextConditioner, AutoencoderKLQwenImage, CosmosTransformer3DModel
@@ -74,6 +76,7 @@ class VideoVae:
 class Anima(FlowModel):
     vae_class = AutoencoderKLQwenImage
     text_window = 128  # 64 captions
+    takes_cfg = True
 
     def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
         self.checkpoint, configs = checkpoint, checkpoint.configs
@@ -91,15 +94,18 @@ class Anima(FlowModel):
         self.text_encoders = {"text_encoder": qwen, "text_conditioner": conditioner}
 
     def place(self, part: str, name: str) -> Place:
+        if part == "text_encoder":  # transformers' versions differ in whether they keep this outer name
+            return Place(f"model.{name}")
         return Place(renamed(name, _NAMES) if part == "transformer" else name)
 
     def read(self, part: str, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         if part != "vae" or part not in self.checkpoint.places:
             return super().read(part, expected)
-        path, prefix = self.checkpoint.places[part]
-        converted = convert_wan_vae_to_diffusers(tensors_within(path, prefix))
+        converted = convert_wan_vae_to_diffusers(read_weights(self.checkpoint.weights(part)))
         if lacking := expected.keys() - converted.keys():
-            raise TagloomError(f"lacks {min(lacking)}", "Set vae_file to Qwen-Image's VAE.", path)
+            raise TagloomError(
+                f"lacks {min(lacking)}", "Set vae_file to Qwen-Image's VAE.", self.checkpoint.source(part)
+            )
         return ((name, converted[name]) for name in expected)
 
     def blocks(self) -> list[nn.Module]:
@@ -125,8 +131,8 @@ class Anima(FlowModel):
         frames = functional.pad(noisy, (0, 0, 0, 0, 0, 1))[:, :, None]
         return self.denoiser(frames, time, conditioning["states"].to(noisy.dtype), return_dict=False)[0][:, :, 0]
 
-    def lora_targets(self, text: bool, convolutions: bool = False) -> dict[str, tuple[nn.Module, str]]:
-        return {f"diffusion_model.{renamed(path, _NAMES)}": (self.denoiser, path) for path in self.adapted_layers()}
+    def lora_name(self, path: str) -> str:
+        return f"diffusion_model.{renamed(path, _NAMES)}"
 
     def metadata(self, lora: bool) -> dict[str, str]:
         return {

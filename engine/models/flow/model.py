@@ -1,12 +1,11 @@
 """What FLUX.1 and Anima share: parts in folders or separate files, frozen text encoders and peft's LoRA format."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -16,16 +15,12 @@ from ...captions.limit import NO_TOKEN
 from ...captions.tokenizer import T5_END, t5_tokenizer
 from ...errors import TagloomError, blaming
 from ...settings.captions import T5_TOKENS
-from ..checkpoint import Checkpoint, Config, weight_files
+from ...weights.reading import read_weight
+from ..checkpoint import Checkpoint, Config
 from ..filling import fill, tensors_digest
-
-
-class Place(NamedTuple):
-    """Where a tensor lies in a file of the original layout."""
-
-    key: str
-    start: int = 0  # its first row, where several are stacked under one key
-    swapped: bool = False  # its two halves change places
+from ..lora_file import ALPHA, DOWN, UP, bare_layer, split_key
+from .keys import Place
+from .layout import check_precision
 
 
 class FlowModel:
@@ -41,6 +36,10 @@ class FlowModel:
         raise NotImplementedError
 
     def blocks(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def lora_name(self, path: str) -> str:
+        """Of the denoiser's layer at that path, in the files that Tagloom writes."""
         raise NotImplementedError
 
     def second_tokenizer(self) -> tuple[Tokenizer, int]:
@@ -62,10 +61,7 @@ class FlowModel:
         return tokens
 
     def load_denoiser(self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False) -> None:
-        if dtype == torch.float16:
-            raise TagloomError(
-                "This model overflows in fp16", "Use a card with bf16 (RTX 30 or later), or precision fp32."
-            )
+        check_precision(dtype == torch.float16)
         self._fill(self.denoiser, "transformer", device, dtype, self._block_layers() if eight_bit else ())
 
     def load_text_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -95,48 +91,65 @@ class FlowModel:
         for part, prefix in self.exported.items():
             for name, tensor in parts[part].items():
                 place, tensor = self.place(part, name), tensor.to("cpu", torch.bfloat16)
-                stacks.setdefault(prefix + place.key, {})[place.start] = _swapped(tensor, place)
+                stacks.setdefault(prefix + place.key, {})[place.start or 0] = _swapped(tensor, place)
         save_file(
             {key: torch.cat([t for _, t in sorted(stacks.pop(key).items())]) for key in list(stacks)}, path, metadata
         )
 
     def read(self, part: str, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        file, prefix = self.checkpoint.places.get(part, (None, ""))
-        with ExitStack() as stack:
-            paths = [Path(file)] if file else weight_files(Path(self.checkpoint.path, part))
-            opened = [stack.enter_context(safe_open(str(path), "pt")) for path in paths]
-            holders = {key: handle for handle in opened for key in handle.keys()}  # noqa: SIM118
-            for name, like in expected.items():
-                place = self.place(part, name) if file else Place(self.folder_key(part, name, holders))
-                if (key := prefix + place.key) not in holders:
-                    raise TagloomError(f"lacks {key}", "Use a complete file of the usual layout.", file or paths[0])
-                tensor = holders[key].get_tensor(key)
-                if not tensor.is_floating_point():
-                    raise TagloomError("its weights are packed", "Use its bf16, fp16 or fp8 version.", file or paths[0])
-                tensor = tensor[place.start : place.start + len(like)]
-                for scale in (key.removesuffix("weight") + ending for ending in ("scale_weight", "weight_scale")):
-                    if scale in holders:  # ComfyUI's scaled fp8
-                        tensor = tensor.float() * holders[scale].get_tensor(scale)
-                yield name, _swapped(tensor, place)
-
-    def folder_key(self, part: str, name: str, keys: Mapping[str, Any]) -> str:
-        """transformers' versions differ in whether they keep a model's outer name."""
-        return next((key for key in (name, name.removeprefix("text_model."), f"model.{name}") if key in keys), name)
+        """Each under its name in diffusers, or else from its place in the original layout."""
+        weights = self.checkpoint.weights(part)
+        for name, like in expected.items():
+            place = Place(name) if name in weights else self.place(part, name)
+            if place.key not in weights:
+                remedy = "Use a complete file of the usual layout."
+                raise TagloomError(f"the {part} lacks {place.key}", remedy, self.checkpoint.source(part))
+            rows = None if place.start is None else range(place.start, place.start + len(like))
+            yield name, _swapped(read_weight(weights[place.key], rows), place)
 
     def _fill(
         self, network: nn.Module, part: str, device: torch.device, dtype: torch.dtype, narrow: Iterable[str] = ()
     ) -> None:
         named = self.read(part, network.state_dict())
-        with blaming(self.checkpoint.places.get(part, [self.checkpoint.path])[0]):
+        with blaming(self.checkpoint.source(part)):
             fill(network, named, device, dtype, set(narrow))
 
     def _block_layers(self) -> list[str]:
         inner = {layer for block in self.blocks() for layer in block.modules() if isinstance(layer, nn.Linear)}
         return [path for path, layer in self.denoiser.named_modules() if layer in inner]
 
-    def adapted_layers(self) -> list[str]:
-        """The blocks' attention and feed-forward layers."""
-        return [path for path in self._block_layers() if ".norm" not in path]
+    def lora_targets(self, text: bool, convolutions: bool = False) -> dict[str, tuple[nn.Module, str]]:
+        """The blocks' attention and feed-forward layers, and whichever others the initial LoRA adapts."""
+        paths = [path for path in self._block_layers() if ".norm" not in path]
+        layers = self._lora_layers
+        paths += [path for name in self.checkpoint.extra_lora_layers for path, _, _ in layers.get(name, ())]
+        return {self.lora_name(path): (self.denoiser, path) for path in paths}
+
+    def renamed_lora(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Layers that the original stacks into one share its down factor, and each takes its rows of the up factor."""
+        renamed = {}
+        for key, tensor in tensors.items():
+            layer, kind = split_key(key)
+            stack = self._lora_layers.get(bare_layer(layer), [])
+            if not stack or (kind == UP and len(tensor) != sum(outputs for _, _, outputs in stack)):
+                raise TagloomError(f"its layer {layer} does not fit this model", "Use the model it was trained on.")
+            for path, place, outputs in stack:
+                start = place.start or 0
+                own = tensor if kind in (DOWN, ALPHA) else _swapped(tensor[start : start + outputs], place)
+                renamed[f"{self.lora_name(path)}.{kind}"] = own
+        return renamed
+
+    @cached_property
+    def _lora_layers(self) -> dict[str, list[tuple[str, Place, int]]]:
+        """For each bare name that a LoRA may use, the path, place and outputs of the linear layers that it means."""
+        layers: dict[str, list[tuple[str, Place, int]]] = {}
+        for path, layer in self.denoiser.named_modules():
+            if isinstance(layer, nn.Linear):
+                place = self.place("transformer", f"{path}.weight")
+                original = bare_layer(place.key.removesuffix(".weight"))
+                layers.setdefault(original, []).append((path, place, layer.out_features))
+                layers[bare_layer(path)] = [(path, Place(path), layer.out_features)]
+        return layers
 
 
 def _swapped(tensor: Tensor, place: Place) -> Tensor:

@@ -3,8 +3,9 @@
 import re
 from typing import NamedTuple
 
+from ...weights.spellings import usual_key
 from ..checkpoint import Checkpoint, Config, renamed
-from .variants import UNET_PREFIX, VAE_PREFIX, VARIANTS, Encoder
+from .variants import VARIANTS, Encoder
 
 _UNET = {
     "time_embedding.linear_1": "time_embed.0",
@@ -53,34 +54,25 @@ _OPEN_CLIP = {
     "fc2": "c_proj",
     "self_attn": "attn",
 }
-_OLD_VAE = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
 class Slot(NamedTuple):
-    key: str
+    key: str  # without the part's prefix
     third: int | None = None  # query, key and value share one tensor
     transposed: bool = False
-    as_convolution: bool = False  # a linear layer stored as a 1x1 convolution
 
 
 def slot(checkpoint: Checkpoint, part: str, name: str) -> Slot:
     if part == "unet":
-        return Slot(UNET_PREFIX + unet_key(checkpoint.configs[part], name))
+        return Slot(unet_key(checkpoint.configs[part], name))
     if part == "vae":
-        return vae_slot(checkpoint.configs[part], name)
+        return Slot(vae_key(checkpoint.configs[part], name))
     return _clip_slot(next(e for e in VARIANTS[checkpoint.family].encoders if e.part == part), name)
-
-
-def current_key(key: str) -> str:
-    """A single file's key as it is spelt today: early SD 1 files lack `text_model.`."""
-    return re.sub(r"^(cond_stage_model\.transformer\.)(?!text_model\.|text_projection)", r"\1text_model.", key)
 
 
 def current_name(part: str, name: str) -> str:
     """A diffusers folder's tensor name in one spelling, whichever library versions saved it."""
-    if part == "vae":
-        return renamed(name, _OLD_VAE)
-    return f"text_model.{name}" if part != "unet" and not name.startswith("text_") else name
+    return name if part == "unet" else usual_key(name)
 
 
 def unet_key(config: Config, name: str) -> str:
@@ -101,18 +93,18 @@ def unet_key(config: Config, name: str) -> str:
     return f"{start}.{int(kind == 'attentions')}.{rest}"
 
 
-def vae_slot(config: Config, name: str) -> Slot:
+def vae_key(config: Config, name: str) -> str:
+    """A key of the original layout stays as it is."""
     last = len(config["block_out_channels"]) - 1
-    key = re.sub(r"up_blocks\.(\d+)", lambda level: f"up.{last - int(level[1])}", renamed(name, _VAE))
-    return Slot(VAE_PREFIX + key, as_convolution=".to_" in name and name.endswith(".weight"))
+    return re.sub(r"up_blocks\.(\d+)", lambda level: f"up.{last - int(level[1])}", renamed(name, _VAE))
 
 
 def _clip_slot(encoder: Encoder, name: str) -> Slot:
     if not encoder.open_clip:
-        return Slot(encoder.prefix + name)
+        return Slot(name)
     if name == "text_projection.weight":
-        return Slot(encoder.prefix + "text_projection", transposed=True)
-    key = encoder.prefix + renamed(name, _OPEN_CLIP)
+        return Slot("text_projection", transposed=True)
+    key = renamed(name, _OPEN_CLIP)
     if shared := re.fullmatch(r"(.+)\.([qkv])_proj\.(weight|bias)", key):
         return Slot(f"{shared[1]}.in_proj_{shared[3]}", third="qkv".index(shared[2]))
     return Slot(key)

@@ -1,65 +1,102 @@
 """Recognising a Stable Diffusion checkpoint, and reading its sizes from its tensors' shapes."""
 
-import re
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ...errors import TagloomError
-from ...files import read_text
-from ..checkpoint import Checkpoint, Config, Shapes, count_keys, part_configs, read_json, within
-from .keys import current_key
-from .variants import (
-    SCHEDULE,
-    UNET_PREFIX,
-    VAE_PREFIX,
-    VARIANTS,
-    Encoder,
-    clip_config,
-    unet_config,
-    vae_config,
-    whole_depth,
-)
+from ...weights.listing import Shapes, within
+from ..checkpoint import Checkpoint, Config, count_keys, part_configs, read_json, untrainable
+from ..part import Part
+from .prediction import file_schedule, folder_schedule
+from .variants import UNET_PREFIX, VAE_PREFIX, VARIANTS, Encoder, clip_config, unet_config, vae_config, whole_depth
+
+_VAE_BLOCKS = ("encoder.down.{}.block.{}.conv1.weight", "encoder.down_blocks.{}.resnets.{}.conv1.weight")
+VAE_TELLTALES = tuple(block.format(0, 0) for block in _VAE_BLOCKS)
+_LCM = "a latent consistency model (LCM)"
+_MORE_INPUTS = "a model with further inputs (unCLIP, a refiner or an upscaler)"
+# What a UNet's config may ask for that training does not give it.
+_UNET_EXTRAS = {
+    "time_cond_proj_dim": _LCM,
+    "class_embed_type": _MORE_INPUTS,
+    "num_class_embeds": _MORE_INPUTS,
+    "encoder_hid_dim": "a model with another text encoder (Kolors, Kandinsky)",
+}
 
 
 def describe_file(path: Path, shapes: Shapes, metadata: dict[str, str]) -> Checkpoint | None:
-    shapes = {current_key(key): shape for key, shape in shapes.items()}
-    if f"{UNET_PREFIX}input_blocks.0.0.weight" not in shapes:
+    """Without a VAE where the file has none."""
+    unet = within(shapes, UNET_PREFIX)
+    if "input_blocks.0.0.weight" not in unet:
         return None
-    if "edm_mean" in shapes or "edm_vpred.sigma_max" in shapes:
-        raise TagloomError(f"{path}: an EDM model (Playground, CosXL), which Tagloom does not train. Pick another.")
-    _check_inputs(path, shapes[f"{UNET_PREFIX}input_blocks.0.0.weight"][1])
-    found = [name for name, variant in VARIANTS.items() if all(within(shapes, e.prefix) for e in variant.encoders)]
-    try:
-        (family,) = found
-        configs = {e.part: sized_clip(e, within(shapes, e.prefix)) for e in VARIANTS[family].encoders}
-        configs["unet"] = _unet(family, within(shapes, UNET_PREFIX))
+    schedule = file_schedule(path, shapes, metadata)
+    _check_inputs(path, unet["input_blocks.0.0.weight"][1])
+    if any(key.endswith("cond_proj.weight") for key in unet):
+        raise untrainable(_LCM, path)
+    family, configs = _family_and_configs(path, shapes)
+    if family != "sdxl" and within(unet, "label_emb."):
+        raise untrainable(_MORE_INPUTS, path)
+    with suppress(KeyError):
         configs["vae"] = _vae(family, within(shapes, VAE_PREFIX))
-    except (ValueError, KeyError, StopIteration):
-        raise TagloomError(
-            f"{path}: lacks the VAE, text encoder or UNet layers of SD 1.x, SD 2.x or SDXL base. "
-            "Use a complete checkpoint of one of these."
-        ) from None
     if family == "sd2":
         configs["text_encoder"]["num_hidden_layers"] -= 1  # never read, so diffusers folders leave it out too
-    configs["scheduler"] = SCHEDULE | _prediction(path, shapes, metadata)
+    configs["scheduler"] = schedule
     return Checkpoint(str(path), path.name, family, VARIANTS[family].resolution, _text_layers(family, configs), configs)
+
+
+def check_folder_configs(path: Path) -> None:
+    """Refuses a UNet that Tagloom does not train. It needs no weights, so it can come before their download."""
+    if not (path / "unet" / "config.json").is_file():
+        return
+    folder_schedule(path)
+    unet = read_json(path / "unet" / "config.json")
+    _check_inputs(path, unet.get("in_channels", 4))
+    for name, kind in _UNET_EXTRAS.items():
+        if unet.get(name):
+            raise untrainable(kind, path)
 
 
 def describe_folder(path: Path, name: str) -> Checkpoint | None:
     if not (path / "unet" / "config.json").is_file():
         return None
+    check_folder_configs(path)
     unet = read_json(path / "unet" / "config.json")
-    _check_inputs(path, unet.get("in_channels", 4))
     family = "sdxl" if unet.get("addition_embed_type") else "sd2" if unet.get("use_linear_projection") else "sd15"
     parts = ["unet", "vae", *(encoder.part for encoder in VARIANTS[family].encoders)]
-    configs = part_configs(path, parts)
-    scheduler = read_json(path / "scheduler" / "scheduler_config.json")
-    configs["scheduler"] = SCHEDULE | {"prediction_type": "epsilon"}
-    configs["scheduler"] |= {
-        k: scheduler[k] for k in (*configs["scheduler"], "rescale_betas_zero_snr") if k in scheduler
-    }
+    configs = part_configs(path, parts, optional=["vae"])
+    configs["scheduler"] = folder_schedule(path)
     size = unet.get("sample_size")
     resolution = max(size * 8, 64) if isinstance(size, int) else VARIANTS[family].resolution
     return Checkpoint(str(path), name, family, resolution, _text_layers(family, configs), configs)
+
+
+def with_scales_noted(checkpoint: Checkpoint) -> Checkpoint:
+    return replace(checkpoint, scaled=checkpoint.has_scales())
+
+
+def vae_part(checkpoint: Checkpoint) -> Part:
+    """The latents' scale is the one that the UNet learnt, whichever VAE makes them."""
+    own = checkpoint.configs.get("vae", {})
+    scale = own.get("scaling_factor", VARIANTS[checkpoint.family].latent_scale)
+
+    def sizes(shapes: Shapes) -> Config:
+        return _vae(checkpoint.family, shapes) | {"scaling_factor": scale}
+
+    return Part("VAE", "vae_file", VAE_TELLTALES, sizes)
+
+
+def _family_and_configs(path: Path, shapes: Shapes) -> tuple[str, dict[str, Config]]:
+    """The family whose text encoders fit the UNet. Merging tools leave keys of the others behind."""
+    for family, variant in VARIANTS.items():
+        try:
+            configs = {e.part: sized_clip(e, within(shapes, e.prefix)) for e in variant.encoders}
+            unet = _unet(family, within(shapes, UNET_PREFIX))
+        except (ValueError, KeyError):
+            continue
+        if sum(config["hidden_size"] for config in configs.values()) == unet["cross_attention_dim"]:
+            return family, configs | {"unet": unet}
+    cause = "lacks the text encoder or UNet layers of SD 1.x, SD 2.x or SDXL base"
+    raise TagloomError(cause, "Use a complete checkpoint of one of these.", path)
 
 
 def _text_layers(family: str, configs: dict[str, Config]) -> int:
@@ -69,15 +106,6 @@ def _text_layers(family: str, configs: dict[str, Config]) -> int:
 def _check_inputs(path: Path, channels: int) -> None:
     if channels != 4:
         raise TagloomError(f"{path}: an inpainting or editing model. Train on its ordinary version.")
-
-
-def _prediction(path: Path, shapes: Shapes, metadata: dict[str, str]) -> Config:
-    """Empty where nothing says what the model predicts."""
-    if "v_pred" in shapes:
-        return {"prediction_type": "v_prediction", "rescale_betas_zero_snr": "ztsnr" in shapes}
-    beside = path.with_suffix(".yaml")  # how the webuis are told
-    in_yaml = beside.is_file() and re.search(r"^\s*parameterization:\s*[\"']?v\b", read_text(beside), re.MULTILINE)
-    return {"prediction_type": "v_prediction"} if in_yaml or metadata.get("modelspec.prediction_type") == "v" else {}
 
 
 def _unet(family: str, shapes: Shapes) -> Config:
@@ -97,14 +125,18 @@ def _depth(shapes: Shapes) -> int:
 
 def _vae(family: str, shapes: Shapes) -> Config:
     if "quant_conv.weight" not in shapes:
-        raise KeyError("vae")
-    return sized_vae(family, shapes)
+        raise KeyError("quant_conv.weight")
+    return sized_vae(family, shapes, latent_channels=4)
 
 
-def sized_vae(family: str, shapes: Shapes) -> Config:
-    levels = count_keys(shapes, lambda n: f"encoder.down.{n}.block.0.conv1.weight")
-    widths = [shapes[f"encoder.down.{level}.block.0.conv1.weight"][0] for level in range(levels)]
-    return vae_config(family, widths, count_keys(shapes, lambda n: f"encoder.down.0.block.{n}.conv1.weight"))
+def sized_vae(family: str, shapes: Shapes, latent_channels: int) -> Config:
+    """Under the original names or under diffusers'."""
+    block = _VAE_BLOCKS[0] if VAE_TELLTALES[0] in shapes else _VAE_BLOCKS[1]
+    levels = count_keys(shapes, lambda level: block.format(level, 0))
+    if levels != 4 or shapes["decoder.conv_in.weight"][1] != latent_channels:
+        raise KeyError("a VAE for other latents")
+    widths = [shapes[block.format(level, 0)][0] for level in range(levels)]
+    return vae_config(family, widths, count_keys(shapes, lambda number: block.format(0, number)))
 
 
 def sized_clip(encoder: Encoder, shapes: Shapes) -> Config:

@@ -18,6 +18,7 @@ from ..filling import fill, tensors_digest
 from .attention import FUSED, PARTS, fuse
 from .clip import ClipEncoder
 from .keys import unet_key
+from .prediction import check_zero_terminal_snr
 from .variants import VARIANTS, Encoder, whole_depth
 from .weights import read_part, write_single_file
 
@@ -42,9 +43,13 @@ class StableDiffusion:
     denoiser: UNet2DConditionModel
     text_encoders: Mapping[str, nn.Module]
     latent_channels, latent_step, text_window, lora_format = 4, 8, 256, "kohya"
+    takes_cfg = True
 
     def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
         self.checkpoint, self.variant = checkpoint, VARIANTS[checkpoint.family]
+        if not checkpoint.scaled and checkpoint.has_scales():
+            cause = "an older Tagloom began this run without this model's 8-bit scales, so it trained on wrong weights"
+            raise TagloomError(cause, "Start a new run.", checkpoint.path)
         self.clip_skip = max(settings.clip_skip, self.variant.clip_skip)
         with torch.device("meta"):
             self.denoiser = UNet2DConditionModel.from_config(checkpoint.configs["unet"])
@@ -55,9 +60,8 @@ class StableDiffusion:
         self.schedule = checkpoint.configs["scheduler"] | {"prediction_type": prediction}
         if settings.zero_terminal_snr is not None:
             self.schedule["rescale_betas_zero_snr"] = settings.zero_terminal_snr
+        check_zero_terminal_snr(prediction, settings)
         if prediction == "epsilon":
-            if settings.zero_terminal_snr:
-                raise TagloomError("zero_terminal_snr needs a model that predicts v. Turn it off, or set prediction.")
             self.schedule["rescale_betas_zero_snr"] = False  # pure noise says nothing to a model that predicts noise
 
     def _clip(self, encoder: Encoder) -> ClipEncoder:
@@ -100,7 +104,7 @@ class StableDiffusion:
                 fuse(block.attn1)
 
     def _fill(self, network: nn.Module, part: str, device: torch.device, dtype: torch.dtype) -> None:
-        with blaming(self.checkpoint.path):
+        with blaming(self.checkpoint.source(part)):
             fill(network, read_part(self.checkpoint, part, network.state_dict()), device, dtype)
 
     def tokenize(self, draws: Iterable[Draw], ids: Tensor) -> Tensor:
@@ -139,6 +143,9 @@ class StableDiffusion:
             network = self.text_encoders[encoder.part]
             targets |= {f"{encoder.lora_prefix}.{path}": (network, path) for path in _layers(network, ".layers.")}
         return {name.replace(".", "_"): target for name, target in targets.items()}
+
+    def renamed_lora(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return tensors
 
     def metadata(self, lora: bool) -> dict[str, str]:
         family, v = self.checkpoint.family, self.schedule["prediction_type"] == "v_prediction"

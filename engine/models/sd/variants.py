@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...captions.tokenizer import END, START
-from ..checkpoint import Config
 
-UNET_PREFIX, VAE_PREFIX = "model.diffusion_model.", "first_stage_model."
+UNET_PREFIX = "model.diffusion_model."
+VAE_PREFIX = "first_stage_model."
 SCHEDULE = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "num_train_timesteps": 1000}
 
 
@@ -48,9 +49,15 @@ VARIANTS = {
 }  # fmt: skip
 
 
+def part_prefix(family: str, part: str) -> str:
+    """Of its keys in a single file."""
+    encoders = {encoder.part: encoder.prefix for encoder in VARIANTS[family].encoders}
+    return {"unet": UNET_PREFIX, "vae": VAE_PREFIX, **encoders}[part]
+
+
 def unet_config(
     family: str, widths: Sequence[int], resnets: int, depths: Sequence[int], context: int, added: int = 0
-) -> Config:
+) -> dict[str, Any]:
     """`depths` counts each level's transformer layers. `added` is the width of SDXL's pooled text and sizes."""
     config = {
         "block_out_channels": list(widths),
@@ -72,7 +79,7 @@ def unet_config(
     return config
 
 
-def vae_config(family: str, widths: Sequence[int], resnets: int) -> Config:
+def vae_config(family: str, widths: Sequence[int], resnets: int) -> dict[str, Any]:
     return {
         "block_out_channels": list(widths),
         "layers_per_block": resnets,
@@ -84,7 +91,7 @@ def vae_config(family: str, widths: Sequence[int], resnets: int) -> Config:
     }
 
 
-def clip_config(encoder: Encoder, width: int, layers: int, inner: int) -> Config:
+def clip_config(encoder: Encoder, width: int, layers: int, inner: int) -> dict[str, Any]:
     return {
         "hidden_size": width,
         "projection_dim": width,
@@ -97,6 +104,6 @@ def clip_config(encoder: Encoder, width: int, layers: int, inner: int) -> Config
     }
 
 
-def whole_depth(family: str, config: Config) -> int:
+def whole_depth(family: str, config: dict[str, Any]) -> int:
     """A text encoder's layers as clip skip counts them. SD 2's config omits the last."""
     return int(config["num_hidden_layers"]) + (family == "sd2")

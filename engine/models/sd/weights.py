@@ -4,90 +4,96 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from ...errors import TagloomError
-from ..checkpoint import Checkpoint, weight_files
-from .keys import current_key, current_name, slot
-from .variants import VARIANTS
+from ...weights.listing import Weights, list_weights
+from ...weights.reading import plain_dtype, read_weight, read_weights, with_convolutional_attention
+from ..checkpoint import Checkpoint
+from .keys import slot
+from .variants import VAE_PREFIX, VARIANTS
 
 Tensors = dict[str, Tensor]
+# Averaged weights from the original training would be stale, and some tools prefer them. Merging tools leave LoRAs.
+_LEFT_OUT = ("model_ema.", "lora_te", "lora_unet")
+_VAE_LAYERS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")  # a VAE's file may hold its loss too
 
 
 def read_part(checkpoint: Checkpoint, part: str, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-    path = Path(checkpoint.path)
-    try:
-        if path.is_dir():
-            stored = _folder_part(path, part)
-            yield from ((name, stored[name]) for name in names)
-            return
-        with safe_open(str(path), "pt") as file:
-            keys = {current_key(key): key for key in file.keys()}  # noqa: SIM118
-            for name in names:
-                place = slot(checkpoint, part, name)
-                if place.transposed and place.key not in keys:  # as ComfyUI's own checkpoints may have it
-                    yield name, file.get_tensor(keys[f"{place.key}.weight"])
-                    continue
-                tensor = file.get_tensor(keys[place.key])
-                if place.third is not None:
-                    tensor = tensor.chunk(3)[place.third]
-                yield name, tensor.T if place.transposed else tensor.flatten(1) if place.as_convolution else tensor
-    except KeyError as error:
-        raise TagloomError(
-            f"{path}: the {part} lacks {error}. Use a complete checkpoint of the usual layout."
-        ) from None
+    weights = checkpoint.weights(part)
+    for name in names:
+        place = slot(checkpoint, part, name)
+        if place.key in weights:
+            tensor = read_weight(weights[place.key])
+            if place.third is not None:
+                tensor = tensor.chunk(3)[place.third]
+            yield name, tensor.T if place.transposed else tensor
+        elif name in weights:
+            yield name, read_weight(weights[name])
+        else:
+            remedy = "Use a complete file of the usual layout."
+            raise TagloomError(f"the {part} lacks {place.key}", remedy, checkpoint.source(part))
 
 
 def write_single_file(
     checkpoint: Checkpoint, trained: dict[str, Tensors], markers: set[str] | None, path: Path, metadata: dict[str, str]
 ) -> None:
-    """Tensors keep the type they were stored in. `markers` replace `v_pred` and `ztsnr`; None leaves those alone."""
-    source = Path(checkpoint.path)
-    if source.is_dir():
-        tensors = _folder_as_single_file(checkpoint)
-    else:
-        # Averaged weights from the original training would be stale, and some tools prefer them.
-        tensors = {key: tensor for key, tensor in load_file(source).items() if not key.startswith("model_ema.")}
-    keys = {current_key(key): key for key in tensors}
+    """Tensors keep their stored type, but 8 bits become fp16. `markers` replace `v_pred` and `ztsnr`, unless None."""
+    learnt: Tensors = {}
     for part, named in trained.items():
-        for key, tensor in _placed(checkpoint, part, named).items():
-            if key not in keys:
-                key, tensor = f"{key}.weight", tensor.T.contiguous()  # the other spelling of the projection
-            old = tensors[keys[key]]
-            tensors[keys[key]] = tensor.to("cpu", old.dtype if old.element_size() > 1 else torch.float16)
+        learnt |= _prefixed(checkpoint.prefix(part), _placed(checkpoint, part, named))
+    if Path(checkpoint.path).is_dir():
+        tensors = _folder_as_single_file(checkpoint)
+        dtypes = {key: tensor.dtype for key, tensor in tensors.items()}
+    else:
+        weights = _kept_weights(checkpoint)
+        # OpenCLIP's projection may be stored as a linear layer's weight. It is written in the original way.
+        weights |= {key: weights.pop(f"{key}.weight") for key in learnt if f"{key}.weight" in weights}
+        dtypes = {key: plain_dtype(weight) for key, weight in weights.items()}
+        tensors = read_weights({key: weight for key, weight in weights.items() if key not in learnt})
+    tensors |= {key: tensor.to("cpu", dtypes[key]) for key, tensor in learnt.items()}
+    tensors |= _prefixed(VAE_PREFIX, _original_vae(checkpoint))
     if markers is not None:
         tensors = {key: tensor for key, tensor in tensors.items() if key not in ("v_pred", "ztsnr")}
         tensors |= {marker: torch.zeros(0) for marker in markers}
     save_file(tensors, path, metadata)
 
 
-def _folder_part(path: Path, part: str) -> Tensors:
-    files = weight_files(path / part)
-    return {current_name(part, name): tensor for file in files for name, tensor in load_file(file).items()}
+def _kept_weights(checkpoint: Checkpoint) -> Weights:
+    weights = list_weights(Path(checkpoint.path))
+    return {key: weight for key, weight in weights.items() if not key.startswith((VAE_PREFIX, *_LEFT_OUT))}
+
+
+def _original_vae(checkpoint: Checkpoint) -> Tensors:
+    weights = {key: weight for key, weight in checkpoint.weights("vae").items() if key.startswith(_VAE_LAYERS)}
+    return with_convolutional_attention(_placed(checkpoint, "vae", read_weights(weights)))
+
+
+def _prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + key: tensor for key, tensor in tensors.items()}
 
 
 def _placed(checkpoint: Checkpoint, part: str, named: Tensors) -> Tensors:
     pieces: dict[str, dict[int, Tensor]] = {}
     for name, tensor in named.items():
         place = slot(checkpoint, part, name)
-        tensor = tensor.T if place.transposed else tensor[..., None, None] if place.as_convolution else tensor
+        tensor = tensor.T if place.transposed else tensor
         pieces.setdefault(place.key, {})[place.third or 0] = tensor.detach().contiguous()
     return {key: torch.cat([t[0], t[1], t[2]]) if len(t) > 1 else t[0] for key, t in pieces.items()}
 
 
 def _folder_as_single_file(checkpoint: Checkpoint) -> Tensors:
-    tensors: Tensors = {}
-    for part in ("unet", "vae"):
-        tensors |= _placed(checkpoint, part, _folder_part(Path(checkpoint.path), part))
+    """Without its VAE."""
+    unet = read_weights(checkpoint.weights("unet"))
+    tensors = _prefixed(checkpoint.prefix("unet"), _placed(checkpoint, "unet", unet))
     for encoder in VARIANTS[checkpoint.family].encoders:
-        named = _folder_part(Path(checkpoint.path), encoder.part)
+        named = read_weights(checkpoint.weights(encoder.part))
         if encoder.open_clip:
             named.pop("text_model.embeddings.position_ids", None)
         if checkpoint.family == "sd2":
             named |= _unread_sd2_tensors(named, checkpoint.configs[encoder.part]["num_hidden_layers"])
-        tensors |= _placed(checkpoint, encoder.part, named)
+        tensors |= _prefixed(encoder.prefix, _placed(checkpoint, encoder.part, named))
         if encoder.open_clip:
             tensors[f"{encoder.prefix}logit_scale"] = torch.tensor(100.0).log()
     return tensors
@@ -95,7 +101,8 @@ def _folder_as_single_file(checkpoint: Checkpoint) -> Tensors:
 
 def _unread_sd2_tensors(named: Tensors, layers: int) -> Tensors:
     """Hosts expect a last layer and a projection that they never read and that diffusers folders leave out."""
-    last, unread = f".layers.{layers - 1}.", f".layers.{layers}."
+    last = f".layers.{layers - 1}."
+    unread = f".layers.{layers}."
     filler = {name.replace(last, unread): tensor.clone() for name, tensor in named.items() if last in name}
     norm = named["text_model.final_layer_norm.weight"]
     return filler | {"text_projection.weight": torch.eye(len(norm), dtype=norm.dtype)}
