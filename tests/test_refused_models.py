@@ -13,8 +13,8 @@ import torch
 from diffusers import EDMEulerScheduler, FlowMatchEulerDiscreteScheduler, UNet2DConditionModel
 from huggingface_hub.utils import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 from kit import loaded, make_job, same_tensors
-from quantised import as_tensor
 from safetensors.torch import load_file, save_file
+from stored_forms import as_tensor
 
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.models.finder import find_checkpoint

@@ -1,7 +1,6 @@
 """The many forms in which the same model is stored: each must train and export as the plain one does."""
 
 import json
-import re
 import shutil
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -13,8 +12,8 @@ import torch
 from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 from flow_files import kohya_lora, separate_files
 from kit import gap, loaded, make_job, make_run, ready, same_tensors, train_here, weights_of, write
-from quantised import LAYOUTS, quantised
 from safetensors.torch import load_file, save_file
+from stored_forms import LAYOUTS, half_converted, quantised
 
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.models.family import open_model
@@ -125,16 +124,6 @@ def test_a_run_that_began_without_the_scales_is_neither_resumed_nor_reused(tmp_p
     assert not run.holds(make_job(photo, path, resolution=64))
     with pytest.raises(TagloomError, match="without this model's 8-bit scales"):
         train_here(run)
-
-
-def half_converted(tensors):
-    """With the VAE's attention as linear layers under diffusers' names."""
-    names = {"q": "to_q", "k": "to_k", "v": "to_v", "proj_out": "to_out.0"}
-    found = {}
-    for key, tensor in tensors.items():
-        renamed = re.sub(r"(?<=attn_1\.)(q|k|v|proj_out)(?=\.)", lambda name: names[name[0]], key)
-        found[renamed] = tensor if renamed == key else tensor.squeeze()
-    return found
 
 
 ODDITIES = {
@@ -267,6 +256,7 @@ def test_schnell_draws_as_diffusers_does_with_its_published_settings(photo, flow
     trainer, (batch, *_) = ready(job)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=1.0)
     pipeline = diffusers.FluxPipeline.from_pretrained(flow["schnell"].folder, scheduler=scheduler)
+    pipeline.maybe_convert_prompt = lambda prompt, _: prompt  # textual inversion, which an old transformers breaks
     states = pipeline.encode_prompt("a cat", None, max_sequence_length=256)[0]
     torch.testing.assert_close(trainer.encode(batch.tokens)["states"], states, atol=1e-4, rtol=1e-4)
     noise = starting_noise(trainer, 0, 0)

@@ -1,11 +1,22 @@
-"""Weights in 8 bits, laid out as ComfyUI's files have them."""
+"""Weights as other tools store them: in 8 bits, laid out as in ComfyUI's files, or under other names."""
 
 import json
+import re
 
 import torch
 
 LAYOUTS = ("old fp8", "fp8", "int8", "int8 by rows", "convrot", "convrot in metadata")
 _GROUP = 16
+
+
+def half_converted(tensors):
+    """With the VAE's attention as linear layers under diffusers' names."""
+    names = {"q": "to_q", "k": "to_k", "v": "to_v", "proj_out": "to_out.0"}
+    found = {}
+    for key, tensor in tensors.items():
+        renamed = re.sub(r"(?<=attn_1\.)(q|k|v|proj_out)(?=\.)", lambda name: names[name[0]], key)
+        found[renamed] = tensor if renamed == key else tensor.squeeze()
+    return found
 
 
 def as_tensor(declaration):
