@@ -6,7 +6,7 @@ This folder is the Python package, the ComfyUI node pack and the webui extension
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 WEB_DIRECTORY = "web"
 _HOMES = {
     **dict.fromkeys(("captions", "check", "exposure", "train", "resume", "TagloomError"), ".python_api"),

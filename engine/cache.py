@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from .files import cache_folder, remove_unfinished
 from .settings import Setting
 
-COPY_MARK = "made-by-tagloom"  # beside the copy of a .ckpt, whose own name is a common one
+COPY_MARK = "made-by-tagloom"  # beside the copy of a .ckpt, whose own name is a common one. It holds its checksum
 _LIMIT = Setting("TAGLOOM_CACHE_GB", float, 20, "")
 _PICTURE = r"[0-9a-f]{32}-\d+x\d+(-mirrored)?\.safetensors"
 _ENTRIES = {  # for each part, the names of its folders and of the files in them

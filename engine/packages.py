@@ -19,8 +19,8 @@ def pip_arguments(packages: Iterable[str], constraints: Path) -> list[str]:
 def installed_versions() -> dict[str, str]:
     versions: dict[str, str] = {}
     for package in metadata.distributions():
-        name = package.metadata.get("Name")  # an interrupted pip leaves folders without one
-        if name and package.version:
+        name = package.metadata.json.get("name")  # an interrupted pip leaves folders without one
+        if isinstance(name, str) and package.version:
             # Of two copies on the path, the first is the one that gets imported.
             versions.setdefault(re.sub(r"[-_.]+", "-", name).lower(), package.version)
     return versions

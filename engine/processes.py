@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from .errors import TagloomError
 from .files import typed_path
@@ -29,7 +29,7 @@ def own_command(*arguments: object) -> list[str]:
     return [*python, "-X", "utf8", str(Path(__file__).resolve().parents[1] / "__main__.py"), *map(str, arguments)]
 
 
-def start_detached(command: list[str], log: IO[bytes], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+def start_detached(command: list[str], log: IO[bytes], environment: Mapping[str, str]) -> subprocess.Popen[Any]:
     """Neither Ctrl-C nor the closing of this process's terminal reaches the new one."""
     start = partial(subprocess.Popen, command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
     if sys.platform != "win32":

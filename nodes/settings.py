@@ -29,8 +29,9 @@ class SettingsNode(Node):
 
     def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
         for name, folder in self.FILES.items():
-            file = values.get(name, "none")
-            values[name] = None if file == "none" else folder_paths.get_full_path_or_raise(folder, file)
+            file = values.pop(name, "none")
+            if file != "none":  # two nodes offer the VAE, and neither takes back the other's
+                values[name] = folder_paths.get_full_path_or_raise(folder, file)
         return ((settings or {}) | chosen({name: values[name] for name in self.NAMES.split() if name in values}),)
 
 
@@ -39,8 +40,9 @@ class TrainSettingsNode(SettingsNode):
     NAMES = (
         "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction warmup_steps "
         "weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states log_captions "
-        "cuda_graphs compile processes shard metadata_tags"
+        "cuda_graphs compile processes shard metadata_tags vae_file"
     )
+    FILES: ClassVar = {"vae_file": "vae"}
 
 
 class LoraSettingsNode(SettingsNode):

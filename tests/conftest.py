@@ -4,6 +4,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tagloom import cli
@@ -11,6 +12,9 @@ from tagloom.engine.demo.dataset import FAMILIES, write_shapes
 from tagloom.engine.models.sd.blank import blank_configs, write_blank_model
 
 os.environ["HF_HUB_OFFLINE"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # else each worker, and each process that it starts, would take every core
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 

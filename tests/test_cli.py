@@ -121,6 +121,7 @@ def training(run):
 
 @pytest.mark.skipif(os.name == "nt", reason="sends POSIX signals")
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
+@pytest.mark.slow
 def test_a_run_saves_when_its_starter_ends_and_resumes_exactly(tagloom, tmp_path, data, models, ending):
     run = make_run(tmp_path / "run", data, models["sd15"], steps=120)
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it

@@ -70,7 +70,7 @@ def test_a_workflow_that_was_saved_after_a_run_of_the_first_release_opens_whole(
         "TagloomTokenTruncate": [150, "hard", True],
         "TagloomTrainStep": ["sd15.safetensors", "lora", 700, "tram", ""],
     }
-    saved = json.loads((ROOT / "example_workflows" / "First LoRA.json").read_bytes())
+    saved = json.loads((ROOT / "example_workflows" / "Weighted YAML.json").read_bytes())
     for node in saved["nodes"]:
         node["widgets_values"] = stored.get(node["type"], node.get("widgets_values", []))
     open_template(page, write(tmp_path, {"old.json": json.dumps(saved)}) / "old.json")

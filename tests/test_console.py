@@ -40,6 +40,7 @@ def has_ended(process):
 
 @POSIX
 @pytest.mark.parametrize(("command", "processes"), [("resume", 2), ("worker", 1)])
+@pytest.mark.slow
 def test_closing_the_terminal_saves_and_ends_every_process(tmp_path, data, models, command, processes):
     run = make_run(tmp_path / "run", data, models["sd15"], steps=10**6, processes=processes)
     events = EventReader(run.events)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from kit import make_job, make_run, ready, train_here, trained_weights
+from kit import IMAGE, make_job, make_run, ready, train_here, trained_weights, write
 
 from tagloom.engine.demo.dataset import FAMILIES
 from tagloom.engine.runs.history import History
@@ -51,6 +51,19 @@ def test_graphs_are_replayed_and_train_what_eager_steps_train(tmp_path, data, mo
     assert graphed.events.read_text().count("Replaying") == 2, graphed.events.read_text()
     first, second = ([loss for _, loss in History.read(run).progress.losses] for run in (eager, graphed))
     assert first == pytest.approx(second, rel=0.03)
+    assert distance(eager, graphed) < 3e-4
+
+
+def test_captions_of_one_to_three_chunks_replay_as_they_train_eagerly(tmp_path, models):
+    files = {}
+    for number, count in enumerate((3, 25, 45, 3)):
+        files[f"{number}.png"] = IMAGE
+        files[f"{number}.txt"] = ", ".join(f"tag {tag}" for tag in range(count))
+    data = write(tmp_path / "data", files)
+    settings = {"device": "cuda", "steps": 12, "shuffle_tags": True}
+    eager = train_here(make_run(tmp_path / "eager", data, models["sdxl"], cuda_graphs=False, **settings))
+    graphed = train_here(make_run(tmp_path / "graphed", data, models["sdxl"], **settings))
+    assert "Replaying" in graphed.events.read_text()
     assert distance(eager, graphed) < 3e-4
 
 

@@ -82,6 +82,7 @@ def their_picture(family, pipeline, prompt, noise):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_diffusers_loads_our_lora_and_draws_our_picture(tmp_path, data, folders, family):
     options = SMALL | {"alpha": 2, "learning_rate": 0.03, "warmup_steps": 0, "sample_steps": 3, "sample_cfg": 4}
+    options["samples"] = True
     run, pipeline = (
         train_here(make_run(tmp_path / "run", data, folders[family], **options)),
         pipeline_of(family, folders[family]),
@@ -189,7 +190,7 @@ def test_the_caption_commands_take_the_models_tokenizer_and_limit(tagloom, tmp_p
         tagloom("captions", tmp_path, "--json", "--model", m).records[0]["tokens"]
         for m in (folders["flux"], models["sd15"])
     ]
-    assert counts == [511, 75]
+    assert counts == [511, 297]  # four chunks, less the commas at their three breaks
     assert (
         tagloom("captions", tmp_path, "--json", "--model", folders["flux"], "--max_tokens", 100).records[0]["tokens"]
         == 99

@@ -5,6 +5,7 @@ import os
 import random
 import time
 
+import pytest
 from kit import make_run, same_tensors, trained_weights
 from safetensors.torch import load_file
 
@@ -21,6 +22,7 @@ def worker(folder, cache, starter):
     work(folder, starter)
 
 
+@pytest.mark.slow
 def test_every_killed_run_ends_as_an_unbroken_one(tmp_path, data, models):
     # A server that has imported torch already makes a hundred starts affordable.
     processes = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")

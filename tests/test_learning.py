@@ -19,7 +19,7 @@ from tagloom.engine.training.samples import draw_samples
 
 LOOKS = list(product(["red", "green", "blue"], RADII, GROUNDS))
 SETTINGS = demo.SETTINGS | {"samples": False, "sample_steps": 6}
-MODES = {"lora": SETTINGS, "full": SETTINGS | {"mode": "full", "learning_rate": 3e-4}}
+MODES = {"lora": SETTINGS, "full": SETTINGS | {"mode": "full", "learning_rate": 3e-4, "rank": None, "alpha": None}}
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +55,7 @@ def test_the_base_model_draws_what_it_knows_and_no_cross(folder):
     assert WEIGHTS.stat().st_size < 10**7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_it_learns_from_matching_captions_only(tmp_path, folder, mode):
     assert has_learnt(train_here(make_run(tmp_path / "right", folder / "data", folder / "model", **MODES[mode])))

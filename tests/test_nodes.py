@@ -2,8 +2,10 @@
 
 import importlib
 import json
+import re
 import subprocess
 import sys
+from itertools import permutations
 from unittest.mock import MagicMock
 
 import pytest
@@ -18,8 +20,8 @@ HOST_MODULES = ("folder_paths", "comfy", "comfy.utils", "comfy_execution", "comf
 # Saved workflows hold widget values by position. Append to these lists; never reorder them.
 INPUTS = {
     "Load Captions": "folder shuffle_seed skip_bad_files caption_encoding caption_separator regularisation_data "
-    "regularisation_weight",
-    "Captions From Images": "images texts shuffle_seed",
+    "regularisation_weight keep_sentences",
+    "Captions From Images": "images texts shuffle_seed keep_sentences",
     "Join Captions": "captions more",
     "Shuffle Tags": "captions keep_tags",
     "Weighted Shuffle": "captions",
@@ -33,7 +35,7 @@ INPUTS = {
     "Train Step": "captions checkpoint mode steps name settings state preset",
     "Train Settings": "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction "
     "warmup_steps weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states "
-    "log_captions cuda_graphs compile processes shard settings",
+    "log_captions cuda_graphs compile processes shard metadata_tags vae_file settings",
     "LoRA Settings": "conv_rank dora lora_plus initial_lora settings",
     "Optimizer Settings": "optimizer text_encoder_lr schedule total_steps accumulation ema_decay fused_backward "
     "settings",
@@ -144,6 +146,15 @@ def test_untouched_settings_are_the_defaults_and_none_is_missing(nodes):
     assert set(SETTINGS) - offered == {"data", "seed", "shuffle_tags", "weighted_shuffle"}  # named otherwise
 
 
+def test_either_node_gives_the_vae_and_the_other_does_not_take_it_back(nodes):
+    sys.modules["tagloom.nodes.settings"].folder_paths.get_full_path_or_raise.side_effect = lambda *names: "/".join(
+        names
+    )
+    for first, second in permutations(["Train Settings", "FLUX and Anima Settings"]):
+        (settings,) = run(nodes[first], vae_file="ae.safetensors")
+        assert run(nodes[second], settings=settings)[0]["vae_file"] == "vae/ae.safetensors"
+
+
 def test_load_captions_notices_changed_files_and_shows_the_check(nodes, tmp_path):
     stamps = []
     for files in ({"a.png": IMAGE}, {}, {"a.txt": "new"}, {"a.txt": "edited"}, {"b.png": b"\x89PNG"}):
@@ -160,7 +171,7 @@ def test_load_captions_notices_changed_files_and_shows_the_check(nodes, tmp_path
     [(["x"], "xxx"), (["x\ny\n\nz"], "xyz"), (["x", "y", "z"], "xyz"), ([["x", "y"], ["z"]], "xyz")],
 )
 def test_images_take_one_text_or_one_each(nodes, texts, expected):
-    given = {"images": [torch.rand(2, 8, 8, 3), torch.rand(1, 16, 8, 4)], "shuffle_seed": [0]}
+    given = {"images": [torch.rand(2, 8, 8, 3), torch.rand(1, 16, 8, 4)], "shuffle_seed": [0], "keep_sentences": [True]}
     assert "".join(drawn(run(nodes["Captions From Images"], texts=texts, **given)[0])) == expected
     with pytest.raises(TagloomError, match="3 images and 2 captions"):
         run(nodes["Captions From Images"], texts=["x", "y"], **given)
@@ -211,8 +222,12 @@ for node, inputs in (("TagloomLoadCaptions", dict(folder="text", shuffle_seed=0)
     out = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout
-    for words in ("a cat  [2 tokens]", "-m pip install beautifulsoup4\n", "-m pip install diffusers transformers\n"):
-        assert words in out
+    for words in (
+        r"a cat  \[2 tokens]",
+        "-m pip install .* beautifulsoup4\n",
+        "-m pip install .*diffusers.* transformers\n",
+    ):
+        assert re.search(words, out)
 
 
 @pytest.mark.parametrize(

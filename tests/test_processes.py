@@ -70,6 +70,7 @@ def test_the_shares_cover_a_batch_once_in_equally_many_passes(size):
     [{"train_text_encoder": True}, {"mode": "full", "shard": False}, pytest.param({"mode": "full"}, marks=FSDP)],
     ids=str,
 )
+@pytest.mark.slow
 def test_two_processes_equal_one_at_twice_the_batch(tmp_path, data, models, monkeypatch, options):
     monkeypatch.setenv("TAGLOOM_CACHE", str(tmp_path / "cache"))
     two = make_run(tmp_path / "two", data, models["sdxl"], batch_size=1, processes=2, **COMMON | options)
@@ -82,6 +83,7 @@ def test_two_processes_equal_one_at_twice_the_batch(tmp_path, data, models, monk
 
 
 @pytest.mark.parametrize(("options", "rank"), [({}, "0"), pytest.param({"mode": "full"}, "1", marks=FSDP)], ids=str)
+@pytest.mark.slow
 def test_a_stop_or_a_killed_process_leaves_a_run_that_resumes_on_another_number(tmp_path, data, models, options, rank):
     options = COMMON | options | {"steps": 30, "samples": False}
     run = make_run(tmp_path / "two", data, models["sd15"], batch_size=2, processes=2, **options)
@@ -118,6 +120,7 @@ def test_one_machine_listens_on_loopback_alone_and_meets_in_a_private_file(tmp_p
     assert not store.parent.exists()
 
 
+@pytest.mark.slow
 def test_a_process_that_dies_before_they_meet_ends_the_others(tmp_path, data, models):
     with Worker(make_run(tmp_path / "run", data, models["sd15"], processes=2)) as worker:
         wait_for(lambda: worker.run.events.exists() and len(ranks_now()) == 2)
@@ -135,6 +138,7 @@ def test_one_process_ignores_the_hosts_torchrun_variables(tmp_path, data, models
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_workers_meet_at_the_store_of_the_users_own_torchrun(tmp_path, data, models):
     """With the variables that torchrun sets. Its own store would listen on every interface, so the test has one."""
     run = make_run(tmp_path / "run", data, models["sd15"], processes=2)

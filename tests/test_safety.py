@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 from itertools import count
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -170,6 +171,7 @@ class Planted:
         return os.mkdir, (self.path,)
 
 
+@pytest.mark.slow
 def test_a_ckpt_is_read_only_where_that_runs_nothing(tmp_path, data, models):
     loaded(models["sd15"]).export(tmp_path / "m.safetensors", {}, {})
     weights = load_file(tmp_path / "m.safetensors")
@@ -185,6 +187,11 @@ def test_a_ckpt_is_read_only_where_that_runs_nothing(tmp_path, data, models):
     pickled, plain = (make_run(tmp_path / kind, data, tmp_path / f"m.{kind}") for kind in ("ckpt", "safetensors"))
     os.remove(pickled.job().checkpoint.path)  # as the cache's limit may
     assert same_tensors(trained_weights(train_here(pickled)), trained_weights(train_here(plain)))
+    copy = Path(pickled.job().checkpoint.path)
+    whole = copy.read_bytes()
+    copy.write_bytes(whole[:-100] + bytes(100))
+    make_job(data, tmp_path / "m.ckpt")
+    assert copy.read_bytes() == whole
 
 
 @pytest.mark.parametrize("mode", ["lora", "full"])

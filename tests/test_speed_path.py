@@ -209,6 +209,7 @@ def test_images_encoded_in_batches_equal_those_encoded_alone(tmp_path, data, mod
 
 
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch cannot count attention on meta tensors")
+@pytest.mark.slow
 def test_a_real_size_pass_has_at_most_half_of_pefts_operators():
     lines = subprocess.check_output([sys.executable, ROOT / "bench" / "run.py", "ops", "--json"]).splitlines()
     assert [json.loads(line)["ratio"] >= 2 for line in lines] == [True] * 4

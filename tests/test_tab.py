@@ -41,6 +41,7 @@ def test_editing_and_saving(tab, tagloom, tmp_path):
     tab_driver.edit(tab, tagloom, tmp_path)
 
 
+@pytest.mark.slow
 def test_train_reload_stop_resume_and_extend(tab, runs, data, models):
     tab_driver.train(tab, runs, data, 300, models["sd15"])
 

@@ -23,7 +23,7 @@ WATCHED = {"samples": True, "sample_every": 2, "sample_steps": 2, "save_every": 
 
 @pytest.mark.parametrize("family", ["sd15", "sdxl"])
 def test_samples_equal_diffusers_pipeline(data, models, family):
-    job = make_job(data, models[family], sample_steps=4, sample_cfg=3, sample_negative="blurry")
+    job = make_job(data, models[family], samples=True, sample_steps=4, sample_cfg=3, sample_negative="blurry")
     trainer, _ = ready(job)
     (ours,) = draw_samples(trainer, ["a cat, red hat"], job.captions)
     pipeline = DiffusionPipeline.from_pretrained(models[family])

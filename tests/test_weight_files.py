@@ -252,7 +252,7 @@ def test_no_layer_of_an_initial_lora_is_dropped(tmp_path, photo, flow, layer, wo
 
 
 def test_schnell_draws_as_diffusers_does_with_its_published_settings(photo, flow):
-    job = make_job(photo, flow["schnell"].folder, resolution=128, sample_steps=3)
+    job = make_job(photo, flow["schnell"].folder, resolution=128, samples=True, sample_steps=3)
     trainer, (batch, *_) = ready(job)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=1.0)
     pipeline = diffusers.FluxPipeline.from_pretrained(flow["schnell"].folder, scheduler=scheduler)

@@ -11,7 +11,7 @@ from ..engine.errors import TagloomError
 from ..engine.runs.history import History
 from ..engine.settings import SETTINGS, schema
 from ..engine.settings.config import config_text, read_config
-from ..engine.settings.training import TRAIN_GROUPS, FlowSettings
+from ..engine.settings.training import TRAIN_GROUPS
 from . import markup
 from .library import MODEL_FILES, PART_FILES, Library, Values
 from .training import Source
@@ -42,9 +42,7 @@ class TrainPanel:
                 self._choices()
                 for title, group in TRAIN_GROUPS.items():
                     with gr.Accordion(title, open=False):
-                        for name in PART_FILES if self._host.lists_models and group is FlowSettings else ():
-                            words = {"label": SETTINGS[name].label, "info": SETTINGS[name].help}
-                            form.add(name, gr.Dropdown, self._part_names(), value="", allow_custom_value=True, **words)
+                        self._part_lists(*(name for name in schema(group) if name in PART_FILES))
                         form.settings(*(name for name in schema(group) if name not in form.widgets))
                 with gr.Accordion("Settings file", open=False):
                     gr.HTML(markup.message("The same YAML as for tagloom train --config."))
@@ -82,6 +80,13 @@ class TrainPanel:
                 max_lines=1,
             )
             form.settings("steps")
+
+    def _part_lists(self, *names: str) -> None:
+        if not self._host.lists_models:
+            return
+        for name in names:
+            words = {"label": SETTINGS[name].label, "info": SETTINGS[name].help}
+            self._form.add(name, gr.Dropdown, self._part_names(), value="", allow_custom_value=True, **words)
 
     def wire(self, *after_loading: dict[str, Any]) -> list[dict[str, Any]]:
         """Returns the calls that show it anew."""

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from ..cache import COPY_MARK
 from ..errors import TagloomError
 from ..files import cache_folder, typed_path
 from ..processes import run_apart
@@ -94,15 +95,21 @@ def _other_file(path: Path, shapes: Shapes) -> TagloomError:
 
 
 def _converted(path: Path) -> Path:
-    """A .safetensors copy in the cache, named by the content."""
+    """A .safetensors copy in the cache, named by the content. A damaged one is made again."""
+    copy = cache_folder() / "checkpoints" / _sha256(path)[:32] / "model.safetensors"
+    mark = copy.with_name(COPY_MARK)
+    if not (copy.exists() and mark.exists() and mark.read_bytes() == _sha256(copy).encode()):
+        run_apart("convert", path, copy)
+        mark.write_bytes(_sha256(copy).encode())
+    return copy
+
+
+def _sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(1 << 24):
             digest.update(block)
-    target = cache_folder() / "checkpoints" / digest.hexdigest()[:32] / "model.safetensors"
-    if not target.exists():
-        run_apart("convert", path, target)
-    return target
+    return digest.hexdigest()
 
 
 def _folder(path: Path, name: str) -> Checkpoint:

@@ -58,8 +58,6 @@ def _check_guidance(checkpoint: Checkpoint, settings: TrainSettings) -> None:
         raise TagloomError("sample_cfg does not apply to FLUX schnell, which draws without guidance", "Leave it out.")
     if settings.sample_negative and checkpoint.family == "flux":
         raise TagloomError("sample_negative does not apply to FLUX, which takes no negative prompt", "Leave it out.")
-    if settings.sample_negative and settings.sample_cfg == 1:
-        raise TagloomError("sample_negative has no effect at sample_cfg 1", "Raise sample_cfg, or leave it out.")
 
 
 def _check_flow(settings: TrainSettings) -> None:

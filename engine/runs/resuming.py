@@ -10,8 +10,8 @@ from ..dataset.formats import read_dataset
 from ..dataset.survey import survey
 from ..errors import TagloomError
 from ..files import typed_path
+from ..models.assembly import with_part_files
 from ..models.finder import find_checkpoint
-from ..models.flow.layout import assembled
 from ..settings import DatasetSettings
 from .delivery import deliver
 from .job import Job
@@ -59,12 +59,11 @@ def extend_run(run: Run, steps: int) -> None:
 def _with_moved_model(job: Job, places: dict[str, Any]) -> Job:
     """Only the paths change: what was once read from the files decides the arithmetic, and stays."""
     settings = replace(job.settings, **places)
-    found = assembled(find_checkpoint(settings.model), settings)
+    found = job.checkpoint.moved_to(with_part_files(find_checkpoint(settings.model), settings))
     if found.digest() != job.checkpoint_digest:
         cause = f"{' and '.join(places.values())}: not the weights that this run began with"
         raise TagloomError(cause, f"Give the place of {job.checkpoint.name} and its parts.")
-    checkpoint = replace(job.checkpoint, path=found.path, pickle=found.pickle, places=found.places)
-    return replace(job, checkpoint=checkpoint, settings=replace(settings, model=found.pickle or found.path))
+    return replace(job, checkpoint=found, settings=replace(settings, model=found.pickle or found.path))
 
 
 def _move_datasets(run: Run, job: Job, places: dict[str, str], read: Read) -> None:

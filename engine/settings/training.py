@@ -35,13 +35,13 @@ class BasicSettings(Group):
         "What the model predicts. auto takes it from the checkpoint.",
         choices=("auto", "epsilon", "v_prediction"),
     )
+    vae_file: str | None = setting(None, "A VAE file, for a model that has none or in place of its own.")
 
 
 @dataclass(frozen=True)
 class FlowSettings(Group):
     text_encoder_file: str | None = setting(None, "For a model file without it: T5-XXL for FLUX, Qwen3 0.6B for Anima.")
     clip_file: str | None = setting(None, "For a FLUX file without it: CLIP-L.")
-    vae_file: str | None = setting(None, "For a FLUX or Anima file without it: the VAE.")
     base_8bit: bool | None = setting(
         None, "Hold the frozen weights under a LoRA in 8 bits. Default: where they would fill most of the card."
     )

@@ -43,8 +43,8 @@ def load(job: Job, state: State | None, events: EventWriter) -> tuple[Trainer, L
     """The trainer at that state, the filled cache, and how many bytes of captions were logged up to there."""
     hardware, checkpoint = choose_hardware(job.settings), job.checkpoint
     hardware.team.join(hardware.device)
-    if checkpoint.pickle and not Path(checkpoint.path).exists():
-        find_checkpoint(checkpoint.pickle)  # its copy has left the cache
+    if checkpoint.pickle and Path(checkpoint.pickle).exists():
+        find_checkpoint(checkpoint.pickle)  # its copy may have left the cache, or be damaged
     if (
         not Path(checkpoint.path).exists()
         or not all(map(Path.exists, checkpoint.files()))

@@ -38,11 +38,11 @@ def work(folder: str, starter: str = "0") -> int:
 
         def report_end() -> None:
             state = run.latest_state()
-            events.write("finished" if run.result.exists() else "stopped", step=state.step if state else 0)
+            events.write("finished" if run.is_finished() else "stopped", step=state.step if state else 0)
 
         stop = Stop(run.stop_request if leads or starter != "0" else None, int(starter), report_end)
         try:
-            if not run.result.exists():
+            if not run.is_finished():
                 for change in describe_changes(run) if resumed else ():
                     events.note(change)
                 _import_training(run)(run, events, stop)

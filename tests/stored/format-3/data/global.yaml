@@ -1,0 +1,1 @@
+main_prompt: a drawing

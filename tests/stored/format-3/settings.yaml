@@ -1,0 +1,13 @@
+data: data
+model: model
+steps: 4
+rank: 1
+learning_rate: 0.01
+warmup_steps: 0
+device: cpu
+shuffle_tags: true
+trigger: ohwx
+log_captions: true
+seed: 7
+samples: true
+sample_steps: 2
