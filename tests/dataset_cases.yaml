@@ -139,7 +139,7 @@
   warning: [twice]
 - name: kohya's config as JSON
   data: set.json
-  files: {d/a.png: IMAGE, set.json: '{"datasets": [{"subsets": [{"image_dir": "d", "num_repeats": 3, "class_tokens": "ohwx dog"}]}]}'}
+  files: {d/a.png: IMAGE, set.json: '{"datasets": [{"subsets": [{"image_dir": "d", "num_repeats": 3, "class_tokens": "ohwx dog", "caption_prefix": null}]}]}'}
   expect: {d/a.png: ohwx dog}
   draws: {d/a.png: 3}
   quiet: true

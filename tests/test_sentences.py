@@ -224,3 +224,9 @@ def test_a_run_of_format_2_goes_on_with_the_captions_that_it_began_with():
     one = caption("a [trigger]", "score_9", "{{b}}", "{" * 9 + "a" + "|a}" * 9)
     for recipe in (Recipe.from_json(stored), Recipe.from_json(Recipe.from_json(stored).to_json())):
         assert next(caption_set([one], recipe).preview()).caption == "ohwx, a [trigger], score 9, {{b}}, {a|a}"
+
+
+@pytest.mark.parametrize("noise", ["\xa0", "\u3000", "\u200b", "\x1b[0m"])
+def test_invisible_characters_do_not_hide_a_sentence(noise):
+    text = "ohwx, 1girl, {0}A woman waits at a tram stop, holding an umbrella.{0} night, rain"
+    assert parse_caption(text.format(noise)) == parse_caption(text.format(""))

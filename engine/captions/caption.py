@@ -117,12 +117,15 @@ def even(count: int) -> tuple[float, ...]:
 @lru_cache(maxsize=1 << 16)  # a large dataset repeats a few thousand tags millions of times, and so shares them
 def clean(piece: str) -> str:
     """A piece as the model gets it: single spaces, and brackets unescaped as the hosts unescape them."""
-    if not piece.isprintable():
-        if re.search("[\0\ud800-\udfff]", piece):
+    return " ".join(_visible(piece).replace("\\(", "(").replace("\\)", ")").split())
+
+
+def _visible(text: str) -> str:
+    if not text.isprintable():
+        if re.search("[\0\ud800-\udfff]", text):
             raise TagloomError("garbled text in a caption", "Type it again. If it is a file's name, rename the file.")
-        piece = re.sub(r"\x1b\[[\d;]*m|[\x01-\x08\x0e-\x1b\x7f-\x9f]", "", piece)  # a tagger's terminal colours
-    piece = unicodedata.normalize("NFC", piece.translate(_PLAIN)) if not piece.isascii() else piece
-    return " ".join(piece.replace("\\(", "(").replace("\\)", ")").split())
+        text = re.sub(r"\x1b\[[\d;]*m|[\x01-\x08\x0e-\x1b\x7f-\x9f]", "", text)  # a tagger's terminal colours
+    return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_PLAIN))
 
 
 def _commas(separator: str | None) -> re.Pattern[str]:
@@ -160,6 +163,7 @@ def _whole(text: str, separator: str | None) -> str:
 
 
 def _with_sentences(text: str, separator: str | None) -> list[Piece]:
+    text = _visible(text)
     pieces: list[Piece] = []
     done = 0
     for start, end in find_sentences(text, _commas(separator)):

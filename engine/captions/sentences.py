@@ -112,7 +112,7 @@ def _goes_with_prose(words: str, commas: re.Pattern[str], follows_prose: bool) -
 
 def _opens(words: str) -> bool:
     """Whether it starts with a capital, or with a letter of a script that has none."""
-    words = words.lstrip(" \t\"'“‘(*")
+    words = words.lstrip().lstrip(" \"'“‘(*")
     return words.startswith(TRIGGER_PLACE) or (bool(words) and unicodedata.category(words[0]) in ("Lu", "Lo"))
 
 

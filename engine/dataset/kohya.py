@@ -131,6 +131,8 @@ def _honoured(reader: Reader, path: str, table: Any, *nested: str) -> Values:
     values = {}
     for key, value in table.items():
         name = _OTHER_NAMES.get(key, key)
+        if value is None:  # JSON's null
+            continue
         if name in _KEYS:
             values[name] = _KEYS[name].parse(value)
         elif key not in (*nested, *_ONLY_FOR_CACHES) and _ALWAYS_SO.get(key) != value:
