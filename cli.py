@@ -16,16 +16,17 @@ from tqdm import tqdm
 
 from .command_flags import Command, Values, read_flags
 from .engine.captions.draw import describe
+from .engine.checkpoints.finder import tokenizer_of
 from .engine.dataset.caption_set import CaptionSet
-from .engine.dataset.check import describe_warnings
+from .engine.dataset.checks.check import describe_warnings
+from .engine.dataset.checks.rules import preview_warnings
 from .engine.dataset.exposure import describe_exposure, measure_exposure, write_csv
-from .engine.dataset.rule_doubts import preview_warnings
 from .engine.demo import dataset as demo
 from .engine.errors import TagloomError, not_installed
+from .engine.families.table import DEFAULT_FAMILY, FAMILIES
 from .engine.files import numbered, typed_path
-from .engine.models.finder import tokenizer_of
+from .engine.runs.account import Account
 from .engine.runs.charts import sample_sheet
-from .engine.runs.history import History
 from .engine.runs.requests import check_dataset, counted_captions, new_run
 from .engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from .engine.runs.run import Run
@@ -106,10 +107,11 @@ def run_demo(values: Values) -> None:
 
     print(f"Writing a dataset and a tiny model to {folder}", file=sys.stderr)
     demo.write_dataset(data)
-    write_model(model, family := values.get("family", "sd15"))
+    family = FAMILIES[values.get("family", DEFAULT_FAMILY.name)]
+    write_model(model, family.name)
     train(demo.settings_for(family) | {"data": data, "model": model, "out": run})
-    if family == "sd15":
-        before, *_, after = History.read(Run(run)).samples().values()
+    if family is DEFAULT_FAMILY:
+        before, *_, after = Account.read(Run(run)).samples().values()
         sheet = next(path for path in numbered(folder, "before-and-after", ".png") if not path.exists())
         rows = {f"Before: '{demo.CONCEPT}' in three colours, and 'a circle'": before, "After: the same prompts": after}
         sample_sheet(rows).save(sheet)
@@ -166,11 +168,12 @@ def _follow(run: Run, processes: int | None = None) -> None:
                 worker.kill()
                 raise
         progress = worker.poll()
-    if progress.status == "stopped":
+    account = Account(run, progress)
+    if account.status != "finished":
         print(f'{progress.describe()} Go on with: tagloom resume "{run.folder}"')
         raise _Exit(130)
-    print(f"{progress.describe()} The result is {run.result}")
-    _print(History(run, progress).describe_best(), sys.stdout)
+    print(f"{progress.describe()} The result is {account.result}")
+    _print(account.describe_best(), sys.stdout)
 
 
 def _show_progress(worker: Worker) -> None:
@@ -219,7 +222,7 @@ COMMANDS: dict[str, Command] = {
         None,
         [
             Setting("out", str, None, "Default: tagloom-demo."),
-            Setting("family", str, "sd15", "The tiny model's kind.", choices=demo.FAMILIES + demo.FLOW_FAMILIES),
+            Setting("family", str, DEFAULT_FAMILY.name, "The tiny model's kind.", choices=FAMILIES.keys()),
         ],
     ),
 }
@@ -227,8 +230,8 @@ COMMANDS: dict[str, Command] = {
 # What front ends start in a process of its own, because it imports torch.
 _INNER = {
     "worker": (".engine.training.process", "work"),
-    "launcher": (".engine.training.launcher", "launch"),
-    "convert": (".engine.models.pickles", "convert"),
+    "launcher": (".engine.training.machine.launcher", "launch"),
+    "convert": (".engine.weights.pickles", "convert"),
     "demo-model": (".engine.demo.model", "write_model"),
 }
 

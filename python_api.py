@@ -7,10 +7,11 @@ from typing import Any
 
 from .engine.captions.draw import Draw
 from .engine.dataset.caption_set import CaptionSet
+from .engine.dataset.checks.rules import preview_warnings
 from .engine.dataset.exposure import TagExposure, measure_exposure
-from .engine.dataset.rule_doubts import preview_warnings
 from .engine.errors import TagloomError, suggestion
 from .engine.files import typed_path
+from .engine.runs.account import Account
 from .engine.runs.events import Progress
 from .engine.runs.requests import check_dataset, counted_captions, new_run
 from .engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
@@ -66,9 +67,9 @@ def resume(
         for progress in worker.follow():
             if watch:
                 watch(progress)
-    if not stored.is_finished():
+    if not (result := Account(stored, progress).result):
         raise TagloomError(progress.describe(), "Resume it to go on.", stored.folder)
-    return stored.result
+    return result
 
 
 def _values(data: str | Path, settings: dict[str, Any]) -> dict[str, Any]:

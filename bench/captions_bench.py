@@ -40,7 +40,7 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[str, str, float, 
         captions = CaptionSet(Dataset(tuple(examples)), Recipe.from_settings({"shuffle_tags": True}))
 
         def ours(epoch: int, captions: CaptionSet = captions) -> None:
-            for block in captions.blocks(captions.samples(epoch)):
+            for block in captions.blocks(captions.picks(epoch)):
                 captions.recipe.limit.tokens(captions.draft(block))
 
         # Interleaved, and the median: the first round also builds the table of tags.

@@ -7,10 +7,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from counting import our_pass
+from counting import blank_checkpoint, meta_pass
 from race import FAMILIES, Race
 from stopwatch import CUDA
 from torch.utils.flop_counter import FlopCounterMode
+
+from tagloom.engine.training.placement.footprint import Workload, meta_batch, meta_predictor
 
 
 def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
@@ -19,8 +21,10 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
     peak = _matrix_flops()
     for family, (_, resolution) in FAMILIES.items():
         resolution = 64 if options.tiny else resolution
-        with our_pass(family, resolution, 1, options.tiny) as run, FlopCounterMode(display=False) as counter:
-            run()
+        predictor = meta_predictor(*blank_checkpoint(family, resolution, options.tiny), "bf16")
+        batch = meta_batch(predictor, Workload(resolution, resolution))
+        with FlopCounterMode(display=False) as counter:
+            meta_pass(predictor, batch)
         for batch_size in (1, 4):
             race = Race(scratch, options, family, resolution, 30, batch_size=batch_size)
             ours, rivals = race.ours(), race.rivals() or {"diffusers + peft": race.plain}

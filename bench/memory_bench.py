@@ -4,9 +4,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from counting import meta_trainer, one_attention_kernel
+from counting import blank_checkpoint
 
-from tagloom.engine.training.memory import count_activations, plan_memory
+from tagloom.engine.training.placement.footprint import Workload
+from tagloom.engine.training.placement.plan import Card, plan_placement
 
 _GIB = 2**30
 _OTHERS = _GIB  # the CUDA context and a desktop
@@ -21,17 +22,13 @@ _CASES = (
 
 def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
     for family, card, settings in _CASES:
-        trainer, like = meta_trainer(family, 1024, options.tiny, **settings)
-        with one_attention_kernel():
-            activations = count_activations(trainer, like, 128**2)
-        gradients = [leaf.grad for leaf in trainer.adapter.leaves if leaf.grad is not None]
-        weights = {
-            *trainer.model.denoiser.parameters(),
-            *trainer.model.denoiser.buffers(),
-            *trainer.adapter.leaves,
-            *gradients,
-        }
-        resident = _OTHERS + sum(weight.numel() * weight.element_size() for weight in weights)
-        plan = plan_memory(trainer, activations, card * _GIB - resident)
-        more = {"checkpointed_blocks": len(plan.checkpointed), "blocks": len(activations.kept)}
-        yield f"{family} with {settings}, 1024 px, against the card", "GiB", (resident + plan.needed) / _GIB, card, more
+        checkpoint, completed = blank_checkpoint(family, 1024, options.tiny, **settings)
+        plan = plan_placement(checkpoint, completed, Workload(1024, 1024), Card(card * _GIB - _OTHERS, "bf16"))
+        more = {"checkpointed_blocks": len(plan.checkpointed), "blocks": plan.blocks}
+        yield (
+            f"{family} with {settings}, 1024 px, against the card",
+            "GiB",
+            (_OTHERS + plan.needed_bytes) / _GIB,
+            card,
+            more,
+        )

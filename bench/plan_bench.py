@@ -13,9 +13,9 @@ from synthetic import tag_lists
 from tagloom.engine.captions.caption import Caption, even
 from tagloom.engine.captions.recipe import Recipe
 from tagloom.engine.dataset.caption_set import CaptionSet
-from tagloom.engine.dataset.check import Check
+from tagloom.engine.dataset.checks.check import Check
 from tagloom.engine.dataset.dataset import Dataset, Example
-from tagloom.engine.dataset.images import Picture
+from tagloom.engine.dataset.images.loading import Picture
 
 
 def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:

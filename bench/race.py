@@ -16,9 +16,9 @@ from PIL import Image, ImageOps
 from safetensors.torch import load, save_file
 from stopwatch import CUDA, Result, watch
 
-from tagloom.engine.models.family import open_model
-from tagloom.engine.models.finder import find_checkpoint
-from tagloom.engine.models.sd.blank import blank_configs, write_blank_model
+from tagloom.engine.checkpoints.finder import find_checkpoint
+from tagloom.engine.families.sd.blank import blank_configs, write_blank_model
+from tagloom.engine.families.table import open_model
 from tagloom.engine.processes import own_command
 from tagloom.engine.settings import TrainSettings
 

@@ -21,8 +21,9 @@ from tagloom.engine.demo.shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 from tagloom.engine.runs.job import Job
 from tagloom.engine.runs.setup import plan_job
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.loop import load, tuned_steps
-from tagloom.engine.training.samples import draw_samples
+from tagloom.engine.training.data.batches import steps
+from tagloom.engine.training.loop import load
+from tagloom.engine.training.outputs.samples import draw_samples
 from tagloom.engine.training.step import Trainer
 
 MORE_IS_BETTER = True
@@ -75,7 +76,7 @@ def _scores(values: dict[str, object], scenes: list[Scene]) -> dict[str, float]:
     job = plan_job(CaptionSet.from_settings(values), TrainSettings.pick(values))
     trainer, cache, _ = load(job, None, Mock())
     scores = {}
-    for number, step in enumerate(tuned_steps(job, trainer, cache, 0, Mock()), 1):
+    for number, step in enumerate(steps(job, cache, 0, trainer.predictor, encode=True), 1):
         trainer.step(step.batches, number)
         if number in (job.last_step // 4, job.last_step):
             scores |= {f"{name}, step {number}": share for name, share in _measure(trainer, job, scenes).items()}
@@ -88,7 +89,7 @@ def _measure(trainer: Trainer, job: Job, scenes: list[Scene]) -> dict[str, float
 
     def share(parts: slice, *tag_lists: list[str]) -> float:
         prompts = [", ".join([f"a {scene.shape}", *tags]) for scene, tags in zip(asked, tag_lists, strict=True)]
-        drawn = map(recognise, draw_samples(trainer, prompts, job.captions))
+        drawn = map(recognise, draw_samples(trainer.predictor, prompts, job.captions))
         return statistics.fmean(seen[parts] == scene[parts] for seen, scene in zip(drawn, asked, strict=True))
 
     words = [[_WORDS[part] for part in scene[1:]] for scene in asked]

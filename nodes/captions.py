@@ -10,7 +10,7 @@ from ..engine.captions.rules import TagRules
 from ..engine.captions.shuffle import Shuffle
 from ..engine.captions.variants import Variants
 from ..engine.dataset.caption_set import CaptionSet
-from ..engine.dataset.rule_doubts import preview_warnings
+from ..engine.dataset.checks.rules import preview_warnings
 from ..engine.settings import schema
 from .inputs import CAPTIONS, CAPTIONS_INPUT, Inputs, Node, chosen, widgets
 

@@ -7,11 +7,12 @@ import folder_paths
 
 from ..engine.captions.recipe import Recipe
 from ..engine.dataset.caption_set import CaptionSet
-from ..engine.dataset.check import Check
+from ..engine.dataset.checks.check import Check
 from ..engine.dataset.dataset import Dataset
-from ..engine.dataset.formats import dataset_stamp, read_dataset
+from ..engine.dataset.formats.reading import dataset_stamp, read_dataset
 from ..engine.dataset.pictures import captioned_pictures
 from ..engine.settings import DatasetSettings, TrainSettings
+from ..engine.settings.tokenizers import DEFAULT_TOKENIZER
 from .captions import CaptionNode
 from .display import Meter, showing
 from .images import from_tensor
@@ -51,7 +52,7 @@ class LoadCaptions(SourceNode):
         folder: str,
         shuffle_seed: int,
         node_id: str | None = None,
-        expected_tokenizer: str = "clip",
+        expected_tokenizer: str = DEFAULT_TOKENIZER,
         **values: Any,
     ) -> dict[str, Any]:
         return self.checked(
@@ -79,7 +80,7 @@ class CaptionsFromImages(SourceNode):
         texts: list[Any],
         shuffle_seed: list[int],
         node_id: Any = (None,),
-        expected_tokenizer: Any = ("clip",),
+        expected_tokenizer: Any = (DEFAULT_TOKENIZER,),
         keep_sentences: Any = (True,),
     ) -> dict[str, Any]:
         pictures = (from_tensor(image) for batch in images for image in batch)

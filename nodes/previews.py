@@ -4,7 +4,7 @@ from typing import Any
 
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.exposure import RARELY, describe_exposure, exposure_verdict, measure_exposure
-from ..engine.dataset.images import load_pixels
+from ..engine.dataset.images.loading import load_pixels
 from ..engine.dataset.views import LEGEND, data_url, show_draw, thumbnail
 from ..engine.errors import TagloomError
 from .display import showing

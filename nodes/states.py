@@ -5,14 +5,15 @@ from typing import Any
 import folder_paths
 from comfy import sd, utils
 
-from ..engine.models.checkpoint import Checkpoint
-from ..engine.runs.run import State
+from ..engine.families.checkpoint import Checkpoint
+from ..engine.families.table import family_of
+from ..engine.runs.run import Run
+from ..engine.runs.state import State
 from ..engine.weights.listing import has_scales, within
 from ..engine.weights.reading import read_weights, with_convolutional_attention
 from ..engine.weights.spellings import usual_key
 from .inputs import STATE, Inputs, Node
 
-_QWEN_PREFIX = "model."  # the host knows Qwen3 only with it
 _STATE_INPUT: Inputs = {"state": (STATE, {"tooltip": "From Train Step."})}
 _STRENGTH: Inputs = {
     "strength": ("FLOAT", {"default": 1.0, "min": -4, "max": 4, "step": 0.05, "tooltip": "0 gives the base model."})
@@ -30,10 +31,13 @@ class ApplyState(Node):
         return {"required": _STATE_INPUT | base | _STRENGTH}
 
     def run(self, state: State, model: Any, clip: Any, strength: float) -> tuple[Any, Any]:
-        path, settings = str(state.run.save_of(state.step)), state.run.settings()
-        if settings.mode == "lora":
+        path = str(Run.of(state).save_of(state.step))
+        settings = Run.of(state).settings()
+        if not settings.trains_base:
             return sd.load_lora_for_models(model, clip, utils.load_torch_file(path, safe_load=True), strength, strength)
-        trained: Any = _load(path) if state.run.checkpoint().is_whole else (sd.load_diffusion_model(path),)
+        trained: Any = (
+            _load(path) if family_of(Run.of(state).checkpoint()).is_whole else (sd.load_diffusion_model(path),)
+        )
         model, clip = model.clone(), clip.clone()
         model.add_patches(trained[0].get_key_patches("diffusion_model."), strength, 1 - strength)
         if settings.train_text_encoder:
@@ -59,9 +63,9 @@ class LoadState(Node):
         return {"required": _STATE_INPUT | _STRENGTH}
 
     def run(self, state: State, strength: float) -> tuple[Any, ...]:
-        job = state.run.job()
-        if job.settings.mode == "full" and strength == 1:  # no need to hold two models
-            model, clip, vae = _load_fine_tune(str(state.run.save_of(state.step)), job.checkpoint)
+        job = Run.of(state).job()
+        if job.settings.trains_base and strength == 1:  # no need to hold two models
+            model, clip, vae = _load_fine_tune(str(Run.of(state).save_of(state.step)), job.checkpoint)
         else:
             model, clip, vae = _load_base(job.checkpoint)
             model, clip = ApplyState().run(state, model, clip, strength)
@@ -74,20 +78,20 @@ def _load(path: str, with_vae: bool = False) -> tuple[Any, Any, Any]:
 
 
 def _load_fine_tune(path: str, checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
-    if checkpoint.is_whole:
+    if family_of(checkpoint).is_whole:
         return _load(path, with_vae=True)
     return sd.load_diffusion_model(path), _load_clip(checkpoint), _load_vae(checkpoint)
 
 
 def _load_base(checkpoint: Checkpoint) -> tuple[Any, Any, Any]:
-    if checkpoint.is_whole:
+    if family_of(checkpoint).is_whole:
         model, clip, _ = _load(checkpoint.path)
         return model, clip, _load_vae(checkpoint)
     return _load_transformer(checkpoint), _load_clip(checkpoint), _load_vae(checkpoint)
 
 
 def _load_transformer(checkpoint: Checkpoint) -> Any:
-    weights = checkpoint.weights("transformer")
+    weights = family_of(checkpoint).weights(checkpoint, "transformer")
     if "x_embedder.weight" in weights and has_scales(weights):  # the host drops scales as it renames diffusers' keys
         return sd.load_diffusion_model_state_dict(read_weights(weights))
     return sd.load_diffusion_model(checkpoint.path)
@@ -95,12 +99,12 @@ def _load_transformer(checkpoint: Checkpoint) -> Any:
 
 def _load_vae(checkpoint: Checkpoint) -> Any:
     """By Tagloom's reader, since the host knows fewer spellings of a VAE's keys."""
-    return sd.VAE(with_convolutional_attention(read_weights(checkpoint.weights("vae"))))
+    return sd.VAE(with_convolutional_attention(read_weights(family_of(checkpoint).weights(checkpoint, "vae"))))
 
 
 def _load_clip(checkpoint: Checkpoint) -> Any:
     encoders = [_text_encoder(checkpoint, part) for part in checkpoint.places if part.startswith("text_encoder")]
-    kind = sd.CLIPType.FLUX if checkpoint.family == "flux" else sd.CLIPType.STABLE_DIFFUSION
+    kind = sd.CLIPType[family_of(checkpoint).host_clip_type]
     embeddings = folder_paths.get_folder_paths("embeddings")
     return sd.load_text_encoder_state_dicts(encoders, embedding_directory=embeddings, clip_type=kind)
 
@@ -108,11 +112,11 @@ def _load_clip(checkpoint: Checkpoint) -> Any:
 def _text_encoder(checkpoint: Checkpoint, part: str) -> dict[str, Any]:
     """As the host's own loader would pass it on, still in 8 bits. It may lie in a file with other parts."""
     file, prefix = checkpoint.places[part]
+    own_prefix = family_of(checkpoint).parts(checkpoint)[part].host_prefix
     tensors, metadata = utils.load_torch_file(file, safe_load=True, return_metadata=True)
     if hasattr(utils, "convert_old_quants"):  # hosts without it read the older scales as they are
-        outer_prefix = prefix.removesuffix(_QWEN_PREFIX)
+        outer_prefix = prefix.removesuffix(own_prefix)
         tensors, _ = utils.convert_old_quants(tensors, outer_prefix, metadata=metadata)
         # Again, since metadata on one part of a file makes it skip the older scales of another.
         tensors, _ = utils.convert_old_quants(tensors, outer_prefix, metadata={})
-    own_prefix = _QWEN_PREFIX if checkpoint.family == "anima" else ""
     return {own_prefix + usual_key(key): tensor for key, tensor in within(tensors, prefix).items()}

@@ -10,14 +10,16 @@ from comfy import model_management
 from comfy_execution.graph import ExecutionBlocker
 
 from ..engine.dataset.caption_set import CaptionSet
-from ..engine.dataset.images import load_pixels
+from ..engine.dataset.images.loading import load_pixels
+from ..engine.families.table import family_of
 from ..engine.files import safe_name
+from ..engine.runs.account import Account
 from ..engine.runs.charts import loss_chart
 from ..engine.runs.delivery import deliver
-from ..engine.runs.history import History
 from ..engine.runs.job import Job
-from ..engine.runs.run import Run, State
+from ..engine.runs.run import Run
 from ..engine.runs.setup import create_named_run, plan_job
+from ..engine.runs.state import State
 from ..engine.runs.worker import Worker
 from ..engine.settings import TrainSettings
 from ..engine.settings.presets import with_samples
@@ -74,21 +76,24 @@ class TrainStep(Node):
         node_id: str | None = None,
         **values: Any,
     ) -> dict[str, Any]:
-        name, meter = safe_name(name), Meter(node_id)
+        name = safe_name(name)
+        meter = Meter(node_id)
         values["model"] = checkpoint_path(checkpoint)
-        earlier = asdict(state.run.settings()) if state else {}
+        earlier = asdict(Run.of(state).settings()) if state else {}
         wanted = with_samples(TrainSettings.pick(earlier | (settings or {}) | values))
         job = plan_job(captions, wanted, state, meter.checking)
         run = create_named_run(Path(folder_paths.get_output_directory(), "tagloom"), name, job, reuse=True)
-        if not run.is_finished():
+        if not run.has_result():
             _train(run, meter)
-        delivered, history = deliver(run.result, _models_folder(job), name), History.read(run)
+        delivered = deliver(run.result, _models_folder(job), name)
+        account = Account.read(run)
         meter.show(1, 1, f"Saved {delivered.name}. Press R to see it in the lists.")
-        recounted = [_RECOUNTED] * (captions.counted_by().recipe.limit.counter != job.checkpoint.tokenizer)
-        report = [job.describe_length(), *recounted, *history.describe_best(), *history.progress.notes]
+        is_recounted = captions.counted_by().recipe.limit.counter != job.checkpoint.tokenizer
+        recounted = [_RECOUNTED] if is_recounted else []
+        report = [job.describe_length(), *recounted, *account.describe_best(), *account.progress.notes]
         return showing(
-            (run.latest_state(), str(delivered), *_pictures(history)),
-            [_served(path) for paths in list(history.samples().values())[-1:] for path in paths],
+            (run.latest_state(), str(delivered), *_pictures(account)),
+            [_served(path) for paths in list(account.samples().values())[-1:] for path in paths],
             text="\n".join([*report, *job.check.describe(most=2)]),
         )
 
@@ -103,21 +108,23 @@ def _train(run: Run, meter: Meter) -> None:
             if (latest := max(progress.samples, default=None)) and latest != shown and run.sample_at(*latest).exists():
                 picture, shown = load_pixels(str(run.sample_at(*latest))), latest
             meter.show(progress.done, progress.total, progress.describe(), picture)
-    if not run.is_finished():
+    if not run.has_result():
         raise model_management.InterruptProcessingException
 
 
 def _models_folder(job: Job) -> Path:
-    kind = "loras" if job.settings.mode == "lora" else MODEL_FOLDERS[not job.checkpoint.is_whole]
+    kind = "loras"
+    if job.settings.trains_base:
+        kind = "checkpoints" if family_of(job.checkpoint).is_whole else "diffusion_models"
     # diffusion_models is listed first under its old name.
     return min(map(Path, folder_paths.get_folder_paths(kind)), key=lambda folder: folder.name == "unet")
 
 
-def _pictures(history: History) -> tuple[Any, Any]:
+def _pictures(account: Account) -> tuple[Any, Any]:
     """The loss chart and the samples. Without samples, the nodes that take them do not run."""
-    paths = list(chain(*history.samples().values()))[-_MOST_SAMPLES:]
+    paths = list(chain(*account.samples().values()))[-_MOST_SAMPLES:]
     samples = to_tensor(load_pixels(str(path)) for path in paths) if paths else ExecutionBlocker(None)
-    return to_tensor([loss_chart(history.chain()).picture()]), samples
+    return to_tensor([loss_chart(account.chain()).picture()]), samples
 
 
 def _served(path: Path) -> dict[str, str]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import folder_paths
 
+from ..engine.checkpoints.finder import tokenizer_of
 from ..engine.errors import TagloomError
-from ..engine.models.finder import tokenizer_of
+from ..engine.settings.tokenizers import DEFAULT_TOKENIZER
 
 # An input, and not a look at the graph while running: the host's cache must see a change of the model.
 EXPECTED: Any = {"expected_tokenizer": "STRING"}
@@ -31,7 +32,9 @@ def note_tokenizers(request: dict[str, Any]) -> dict[str, Any]:
                     found[earlier].add(tokenizer)
     for node_id, node in graph.items():
         if node.get("class_type") in _SOURCES:
-            node["inputs"] |= dict.fromkeys(EXPECTED, found[node_id].pop() if len(found[node_id]) == 1 else "clip")
+            node["inputs"] |= dict.fromkeys(
+                EXPECTED, found[node_id].pop() if len(found[node_id]) == 1 else DEFAULT_TOKENIZER
+            )
     return request
 
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import settings
+from kit import SD_FAMILIES, blank_configs, write_blank_model
 
 from tagloom import cli
-from tagloom.engine.demo.dataset import FAMILIES, write_shapes
-from tagloom.engine.models.sd.blank import blank_configs, write_blank_model
+from tagloom.engine.demo.dataset import write_shapes
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # else each worker, and each process that it starts, would take every core
@@ -35,9 +35,15 @@ def data(tmp_path_factory):
 def models(tmp_path_factory):
     """A tiny diffusers folder for each family, with random weights."""
     root = tmp_path_factory.mktemp("models")
-    for family in FAMILIES:
+    for family in SD_FAMILIES:
         write_blank_model(root / family, family, blank_configs(family, tiny=True))
-    return {family: root / family for family in FAMILIES}
+    return {family: root / family for family in SD_FAMILIES}
+
+
+@pytest.fixture(scope="session")
+def flux_folder(tmp_path_factory):
+    write_blank_model(folder := tmp_path_factory.mktemp("flux"), "flux", blank_configs("flux", tiny=True))
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -19,20 +20,21 @@ from safetensors.torch import load_file, save_file
 
 from tagloom.engine.captions.caption import Caption
 from tagloom.engine.captions.recipe import Recipe
+from tagloom.engine.checkpoints.finder import find_checkpoint
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.dataset.dataset import Dataset, Example
-from tagloom.engine.models.family import open_model
-from tagloom.engine.models.finder import find_checkpoint
-from tagloom.engine.models.sd.blank import blank_configs, write_blank_model
+from tagloom.engine.families.table import FAMILIES, open_model
 from tagloom.engine.runs.events import EventWriter
 from tagloom.engine.runs.setup import create_run, plan_job
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.batches import steps
+from tagloom.engine.training.data.batches import steps
 from tagloom.engine.training.loop import load, train
+from tagloom.engine.training.placement.graphs import record_graphs
 
 ROOT = Path(__file__).resolve().parents[1]
 TAGLOOM = [sys.executable, str(ROOT / "__main__.py")]
 IMAGE = "IMAGE"
+SD_FAMILIES = ("sd15", "sd2", "sdxl")
 TEMPLATES = sorted((ROOT / "example_workflows").glob("*.json"))
 BROWSER = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
 NEEDS_BROWSER = pytest.mark.skipif(not BROWSER, reason="needs Chromium on PATH, or its path in CHROMIUM")
@@ -62,6 +64,14 @@ def caption_set(captions, recipe=None, multiply=1, **settings):
     return CaptionSet(Dataset(examples), recipe or Recipe.from_settings(settings))
 
 
+def blank_configs(family, tiny):
+    return FAMILIES[family].blank_configs(tiny)
+
+
+def write_blank_model(folder, family, configs, dtype=None):
+    FAMILIES[family].write_blank_model(folder, configs, dtype)
+
+
 def make_job(data, model, start=None, **settings):
     values = {"data": data, "model": model, "steps": 3, "learning_rate": 1e-3, "device": "cpu"} | settings
     if "full" not in (settings.get("mode"), settings.get("preset")):
@@ -88,12 +98,17 @@ def train_here(run, stop_after=None):
 def ready(job):
     """A trainer, and the first batch of each of the job's steps."""
     trainer, cache, _ = load(job, None, Mock())
-    return trainer, [step.batches[0] for step in steps(job, cache, 0, trainer, False)]
+    return trainer, [step.batches[0] for step in steps(job, cache, 0, trainer.predictor, False)]
+
+
+def graphs_of(trainer, like, shapes, number, recorder):
+    batches = {shape: partial(like.stand_in, shape) for shape in shapes}
+    return record_graphs(trainer.run_pass, trainer.adapter.leaves, trainer.updater, batches, number, recorder)
 
 
 def loss_of(trainer, batch):
-    with trainer.evaluating():
-        return trainer.loss(batch).item()
+    with trainer.predictor.evaluating():
+        return trainer.predictor.loss(batch).item()
 
 
 def loaded(path, dtype=torch.float32, **settings):
@@ -109,7 +124,7 @@ def weights_of(model):
 
 def tokens(*captions, **settings):
     drawn = caption_set(captions, **settings)
-    return torch.from_numpy(drawn.recipe.limit.tokens(drawn.draft(drawn.samples(0)))).long()
+    return torch.from_numpy(drawn.recipe.limit.tokens(drawn.draft(drawn.picks(0)))).long()
 
 
 def trained_weights(run):

@@ -10,11 +10,21 @@ import pytest
 import torch
 from comfy_host import NEEDS_HOST, chain
 from flow_files import separate_files
-from kit import IMAGE, TEMPLATES, same_tensors, template_graph, trained_weights, wait_for, widget_names, write
+from kit import (
+    IMAGE,
+    TEMPLATES,
+    blank_configs,
+    same_tensors,
+    template_graph,
+    trained_weights,
+    wait_for,
+    widget_names,
+    write,
+    write_blank_model,
+)
 from PIL import Image
 from safetensors.torch import save_file
 
-from tagloom.engine.models.flow import blank
 from tagloom.engine.runs.events import EventReader
 
 pytestmark = [pytest.mark.comfyui, NEEDS_HOST]
@@ -216,7 +226,7 @@ def test_no_worker_outlives_a_killed_host_and_the_graph_goes_on_after_a_restart(
 
 
 def test_previews_count_the_tokens_of_the_model_that_the_captions_lead_to(comfy, tmp_path, tagloom):
-    blank.write_blank_model(tmp_path / "flux", "flux", blank.blank_configs("flux", tiny=True))
+    write_blank_model(tmp_path / "flux", "flux", blank_configs("flux", tiny=True))
     flux = separate_files("flux", tmp_path / "flux", tmp_path)["model"]
     flux = flux.rename(comfy.base / "models" / "diffusion_models" / "tiny.safetensors")
     data = write(tmp_path / "data", {"a.png": IMAGE, "a.txt": ", ".join(f"tag number {n}" for n in range(40))})

@@ -8,11 +8,10 @@ import pytest
 import torch
 from comfy_host import HOST, NEEDS_HOST, chain
 from flow_files import kohya_lora, separate_files
-from kit import gap, loaded, make_job, ready, write
+from kit import blank_configs, gap, loaded, make_job, ready, write, write_blank_model
 from safetensors.torch import load_file, save_file
 from stored_forms import half_converted, quantised
 
-from tagloom.engine.models.flow import blank
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.loop import load
 from tagloom.engine.training.objectives import make_objective
@@ -63,11 +62,11 @@ def sd_gaps(comfy, folder, graph, source, model):
     level = torch.tensor([(TIME + 0.5) / 1000])
     with torch.no_grad():
         latents, _ = model.load_autoencoder(CPU).encode(given["pixels"].permute(0, 3, 1, 2) * 2 - 1)
-        noisy, time, *_ = objective.pose(latents, given["noise"], level)
+        noisy, time, *_ = objective.add_noise(latents, given["noise"], level)
         noise = model.predict(noisy, time, text, None)
     # Only the true noise and the host's picture add up to the noisy latents again.
-    theirs = noisy - objective.pose(host["denoised"], torch.zeros_like(noise), level).noisy
-    return gap(latents, host["latents"]), gap(objective.pose(torch.zeros_like(noise), noise, level).noisy, theirs)
+    theirs = noisy - objective.add_noise(host["denoised"], torch.zeros_like(noise), level).noisy
+    return gap(latents, host["latents"]), gap(objective.add_noise(torch.zeros_like(noise), noise, level).noisy, theirs)
 
 
 @pytest.mark.parametrize("layout", ["old fp8", "fp8", "int8", "convrot", "convrot in metadata"])
@@ -104,10 +103,10 @@ def test_a_fine_tune_of_an_odd_sd_file_with_vae_file_loads_in_the_host(comfy, tm
 def flux(comfy, tmp_path_factory):
     """A narrow FLUX in the host's folders, and as a diffusers folder. The host fixes the other parts' widths."""
     root = tmp_path_factory.mktemp("flux")
-    configs = blank.blank_configs("flux", tiny=False)
+    configs = blank_configs("flux", tiny=False)
     configs["transformer"] |= {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2}
     configs["text_encoder_2"]["num_layers"] = 1
-    blank.write_blank_model(root / "flux", "flux", configs, torch.bfloat16)
+    write_blank_model(root / "flux", "flux", configs, torch.bfloat16)
     files = separate_files("flux", root / "flux", root)
     t5 = {key: tensor for key, tensor in load_file(files["text_encoder_file"]).items() if "scale_weight" not in key}
     telltale = "encoder.block.{}.layer.1.DenseReluDense.wi_1.weight".format  # by which the host knows T5-XXL
@@ -134,10 +133,10 @@ def flux_gaps(comfy, folder, graph, model, vae, trainer):
     text = {"states": torch.randn(1, 8, 4096), "pooled": torch.randn(1, 768), "guidance": torch.ones(1)}
     given = {"pixels": torch.rand(1, 32, 48, 3), "noise": torch.randn(1, 16, 4, 6), "sigma": torch.tensor(SIGMA)}
     host = probed(comfy, folder, graph, given | text, model, vae)
-    with trainer.evaluating():
-        latents, _ = trainer.model.load_autoencoder(CPU).encode(given["pixels"].permute(0, 3, 1, 2) * 2 - 1)
+    with trainer.predictor.evaluating():
+        latents, _ = trainer.predictor.model.load_autoencoder(CPU).encode(given["pixels"].permute(0, 3, 1, 2) * 2 - 1)
         noisy = host["latents"].lerp(given["noise"], SIGMA)
-        ours = trainer.predict(noisy, given["sigma"][None], text, None)
+        ours = trainer.predictor.predict(noisy, given["sigma"][None], text, None)
     return gap(latents, host["latents"]), gap(ours, (noisy - host["denoised"]) / SIGMA)
 
 

@@ -8,10 +8,9 @@ import pytest
 import torch
 from comfy_host import HOST, NEEDS_HOST, chain
 from flow_files import separate_files
-from kit import gap, write
+from kit import blank_configs, gap, write, write_blank_model
 from safetensors.torch import load_file, save_file
 
-from tagloom.engine.models.flow import blank
 from tagloom.engine.training.loop import load
 
 pytestmark = NEEDS_HOST
@@ -20,7 +19,7 @@ FOLDERS = {"model": "diffusion_models", "vae_file": "vae"}
 
 
 def host_files(comfy, folder, family, configs):
-    blank.write_blank_model(folder / family, family, configs, torch.bfloat16)
+    write_blank_model(folder / family, family, configs, torch.bfloat16)
     files = separate_files(family, folder / family, folder)
     shutil.rmtree(folder / family)
     return {
@@ -64,11 +63,11 @@ def drawn_inputs():
 
 
 def assert_agree(trainer, given, text, host, plain):
-    with trainer.evaluating():
-        autoencoder = trainer.model.load_autoencoder(torch.device("cpu"))
+    with trainer.predictor.evaluating():
+        autoencoder = trainer.predictor.model.load_autoencoder(torch.device("cpu"))
         latents, _ = autoencoder.encode(given["pixels"].permute(0, 3, 1, 2) * 2 - 1)
         noisy = host["latents"].lerp(given["noise"], SIGMA)
-        ours = trainer.predict(noisy, given["sigma"][None], text, None)
+        ours = trainer.predictor.predict(noisy, given["sigma"][None], text, None)
     assert gap(latents, host["latents"]) < 1e-3
     with_lora, without = (gap(ours, (noisy - found["denoised"]) / SIGMA) for found in (host, plain))
     assert with_lora < min(0.02, without / 10)
@@ -77,7 +76,7 @@ def assert_agree(trainer, given, text, host, plain):
 @pytest.mark.comfyui
 def test_the_host_takes_every_key_of_a_flux_lora_and_predicts_the_same(comfy, tmp_path):
     """With one block of each kind at full width. The host's T5 has a fixed depth, so it is given our text states."""
-    configs = blank.blank_configs("flux", tiny=False)
+    configs = blank_configs("flux", tiny=False)
     configs["transformer"] |= {"num_layers": 1, "num_single_layers": 1}
     configs["text_encoder_2"]["num_layers"] = 1
     files = host_files(comfy, tmp_path, "flux", configs)
@@ -97,13 +96,13 @@ def test_the_host_takes_every_key_of_a_flux_lora_and_predicts_the_same(comfy, tm
 def test_the_host_takes_every_key_of_an_anima_lora_and_predicts_the_same_from_a_caption(comfy, tmp_path):
     """At full size, which the host fixes. It runs within 24 GB of RAM."""
     caption = "a photo of a tram, ^_^ Café 猫"
-    files = host_files(comfy, tmp_path, "anima", blank.blank_configs("anima", tiny=False))
+    files = host_files(comfy, tmp_path, "anima", blank_configs("anima", tiny=False))
     graph, given = trained_graph(comfy, tmp_path, "anima", files, caption), drawn_inputs()
     save_file(given, tmp_path / "given")
     plain, host = (probed(comfy, tmp_path, graph, strength, caption) for strength in (0, 1))
     job = (run := comfy.run_named("anima")).job()
     trainer = load(job, run.latest_state(), Mock())[0]
-    with trainer.evaluating():
-        text = trainer.encode(trainer.model.tokenize(job.captions.preview(), torch.zeros(1)))
+    with trainer.predictor.evaluating():
+        text = trainer.predictor.encode(trainer.predictor.model.tokenize(job.captions.preview(), torch.zeros(1)))
     assert gap(text["states"], host["read"]) < 1e-3
     assert_agree(trainer, given, text, host, plain)

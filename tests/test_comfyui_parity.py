@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tagloom.engine.captions.caption import parse_caption
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.lora_network import LoraNetwork
+from tagloom.engine.training.adapters.lora import Lora
 from tagloom.engine.training.objectives import make_objective
 
 pytestmark = [pytest.mark.comfyui, NEEDS_HOST]
@@ -42,10 +42,10 @@ def test_the_host_computes_what_we_train(comfy, tmp_path, family, settings):
     if "rank" in settings:
         if "dora" not in settings:
             model.fuse_projections()
-        network = LoraNetwork(model.lora_targets(True, "conv_rank" in settings), TrainSettings(**settings), 0)
+        network = Lora(model, TrainSettings(train_text_encoder=True, **settings), 0)
         for name, weight in network.parameters.items():
             weight.data += torch.randn_like(weight) * (0.1 if "lora_up" in name else 0.02)
-        save_file(network.tensors(), comfy.base / "models" / "loras" / (name := f"{tmp_path.name}.safetensors"))
+        save_file(network.file_tensors(), comfy.base / "models" / "loras" / (name := f"{tmp_path.name}.safetensors"))
         graph["lora"] = ("LoraLoader", wires | {"lora_name": name, "strength_model": 1, "strength_clip": 1})
         wires = {"model": ["lora", 0], "clip": ["lora", 1]}
     if "clip_skip" in settings:
@@ -69,7 +69,7 @@ def test_the_host_computes_what_we_train(comfy, tmp_path, family, settings):
     with torch.no_grad(), network.bound() if network else torch.no_grad():
         latents, _ = model.load_autoencoder(CPU).encode(given["pixels"].permute(0, 3, 1, 2) * 2 - 1)
         objective = make_objective(model.schedule, TrainSettings(), CPU)
-        noisy, time, *_ = objective.pose(latents, given["noise"], torch.tensor([(TIME + 0.5) / 1000]))
+        noisy, time, *_ = objective.add_noise(latents, given["noise"], torch.tensor([(TIME + 0.5) / 1000]))
         text = model.encode_text(tokens(*map(parse_caption, prompts), max_tokens=150, truncate="hard"))
         ours = model.predict(
             noisy.repeat(3, 1, 1, 1), time.repeat(3), text, torch.tensor([[64.0, 96, 0, 0, 64, 96]] * 3)

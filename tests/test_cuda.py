@@ -1,11 +1,23 @@
 import pytest
 import torch
-from kit import IMAGE, make_job, make_run, ready, train_here, trained_weights, write
+from kit import (
+    IMAGE,
+    SD_FAMILIES,
+    blank_configs,
+    graphs_of,
+    make_job,
+    make_run,
+    ready,
+    train_here,
+    trained_weights,
+    write,
+    write_blank_model,
+)
 
-from tagloom.engine.demo.dataset import FAMILIES
-from tagloom.engine.runs.history import History
-from tagloom.engine.training.graphs import CudaRecorder, adopt_graphs
-from tagloom.engine.training.memory import checkpoint_block, count_activations
+from tagloom.engine.runs.account import Account
+from tagloom.engine.training.placement.footprint import Workload, count_footprint
+from tagloom.engine.training.placement.graphs import CudaRecorder, GraphFailure
+from tagloom.engine.training.placement.loading import checkpoint_block
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
@@ -17,12 +29,12 @@ def distance(first, second):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("mode", ["lora", "full"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SD_FAMILIES)
 def test_steps_never_wait_and_agree_with_the_cpu(data, models, family, mode, precision):
     settings = {"mode": mode, "train_text_encoder": True, "steps": 4, "batch_size": 2}
     exact, planned = ready(make_job(data, models[family], **settings))
     fast, _ = ready(make_job(data, models[family], device="cuda", precision=precision, **settings))
-    on_card = [batch.to(fast.hardware.device) for batch in planned]
+    on_card = [batch.to(fast.predictor.hardware.device) for batch in planned]
     losses = [fast.step(on_card[:1], 1)]
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -49,7 +61,7 @@ def test_graphs_are_replayed_and_train_what_eager_steps_train(tmp_path, data, mo
     eager = train_here(make_run(tmp_path / "eager", data, models["sdxl"], cuda_graphs=False, **settings))
     graphed = train_here(train_here(make_run(tmp_path / "graphed", data, models["sdxl"], **settings), stop_after=13))
     assert graphed.events.read_text().count("Replaying") == 2, graphed.events.read_text()
-    first, second = ([loss for _, loss in History.read(run).progress.losses] for run in (eager, graphed))
+    first, second = ([loss for _, loss in Account.read(run).progress.losses] for run in (eager, graphed))
     assert first == pytest.approx(second, rel=0.03)
     assert distance(eager, graphed) < 3e-4
 
@@ -67,6 +79,19 @@ def test_captions_of_one_to_three_chunks_replay_as_they_train_eagerly(tmp_path, 
     assert distance(eager, graphed) < 3e-4
 
 
+@pytest.mark.parametrize("options", [{}, {"base_8bit": True}, {"mode": "full"}], ids=str)
+@pytest.mark.parametrize("family", ["flux", "anima"])
+def test_transformers_train_on_the_card_as_on_the_cpu(tmp_path, data, family, options):
+    write_blank_model(tmp_path / "model", family, blank_configs(family, tiny=True))
+    settings = {"resolution": 128, "steps": 12, "samples": True, "sample_steps": 2} | options
+    runs = [
+        make_run(tmp_path / device, data, tmp_path / "model", device=device, **settings) for device in ("cpu", "cuda")
+    ]
+    exact, fast = (dict(Account.read(train_here(run)).progress.losses) for run in runs)
+    assert fast == pytest.approx(exact, rel=0.05)
+    assert ("Replaying" in runs[1].events.read_text()) == ("mode" not in options)
+
+
 def test_training_goes_on_after_a_capture_that_fails(data, models):
     class Waiting(CudaRecorder):
         def record(self, work):
@@ -74,16 +99,21 @@ def test_training_goes_on_after_a_capture_that_fails(data, models):
 
     job = make_job(data, models["sd15"], device="cuda", train_text_encoder=True)
     (failed, planned), (plain, _) = ready(job), ready(job)
-    assert adopt_graphs(failed, planned[0], [planned[0].shape], 1, Waiting())
+    with pytest.raises(GraphFailure):
+        graphs_of(failed, planned[0], [planned[0].shape], 1, Waiting())
     for number, batch in enumerate(planned, 1):
         assert failed.step([batch], number).item() == pytest.approx(plain.step([batch], number).item(), rel=0.01)
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_the_counted_peak_covers_the_real_one(data, models, checkpointed):
-    trainer, (batch, *_) = ready(make_job(data, models["sdxl"], device="cuda"))
-    assert all(weight.is_cpu for encoder in trainer.model.text_encoders.values() for weight in encoder.parameters())
-    counted, blocks = count_activations(trainer, batch, 128**2), trainer.model.blocks() * checkpointed
+    job = make_job(data, models["sdxl"], device="cuda")
+    trainer, (batch, *_) = ready(job)
+    assert all(
+        weight.is_cpu for encoder in trainer.predictor.model.text_encoders.values() for weight in encoder.parameters()
+    )
+    counted = count_footprint(job.checkpoint, job.settings, Workload(1024, 1024), "bf16").activations
+    blocks = trainer.predictor.model.blocks() if checkpointed else []
     for block in blocks:
         checkpoint_block(block)
     trainer.run_pass(large := batch.stand_in((1, 128, 128)))

@@ -4,7 +4,7 @@ import shlex
 import shutil
 
 import pytest
-from kit import ROOT, loaded, write
+from kit import ROOT, blank_configs, loaded, write, write_blank_model
 
 from tagloom.engine.dataset.views import typed_caption
 from tagloom.engine.settings import SETTINGS
@@ -60,8 +60,6 @@ def test_links_between_pages_lead_somewhere():
 def test_the_commands_run(tagloom, folder, page):
     if page.name == "flux-and-anima.md":
         from flow_files import separate_files
-
-        from tagloom.engine.models.flow.blank import blank_configs, write_blank_model
 
         write_blank_model(folder / "flux", "flux", blank_configs("flux", tiny=True))
         names = ("flux1-dev", "ae", "t5xxl_fp16", "clip_l")

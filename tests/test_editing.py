@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kit import IMAGE, write
 
-from tagloom.engine.dataset.editing import BACKUP, Sidecars
-from tagloom.engine.dataset.formats import read_dataset
+from tagloom.engine.dataset.editing.caption_files import BACKUP, Sidecars
+from tagloom.engine.dataset.formats.reading import read_dataset
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.settings import DatasetSettings
 

@@ -8,7 +8,7 @@ from kit import IMAGE, make_job, make_run, train_here, write
 from safetensors import safe_open
 
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.runs.history import History
+from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import SETTINGS
 from tagloom.engine.settings.config import config_text
 from tagloom.engine.settings.unused import used_settings
@@ -110,7 +110,7 @@ def outcome(folder, models):
                 keys = sorted(file.metadata())
             names = sorted(path.name for path in run.folder.rglob("*"))
             pictures = [path.read_bytes() for path in sorted(run.folder.glob("samples/*"))]
-            whole = repr((weights, keys, names, pictures, History.read(run).progress.notes))
+            whole = repr((weights, keys, names, pictures, Account.read(run).progress.notes))
             known[key] = hashlib.sha256(whole.encode()).hexdigest()
         return known[key]
 

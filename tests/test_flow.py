@@ -1,5 +1,6 @@
 """FLUX.1 and Anima against diffusers' own pipelines, loaders and converters."""
 
+import hashlib
 import json
 import math
 from statistics import NormalDist
@@ -13,22 +14,35 @@ import transformers
 from flow_files import separate_files
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import caption, caption_set, loaded, loss_of, make_job, make_run, ready, same_tensors, train_here, weights_of
+from kit import (
+    blank_configs,
+    caption,
+    caption_set,
+    loaded,
+    loss_of,
+    make_job,
+    make_run,
+    ready,
+    same_tensors,
+    train_here,
+    weights_of,
+    write_blank_model,
+)
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
+from tagloom.engine.captions.tokenizer import qwen_tokenizer, qwen_vocabulary
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.models.checkpoint import Checkpoint
-from tagloom.engine.models.eight_bit import EightBitLinear
-from tagloom.engine.models.family import open_model
-from tagloom.engine.models.flow.blank import blank_configs, write_blank_model
-from tagloom.engine.models.flow.layout import describe_file
-from tagloom.engine.runs.history import History
+from tagloom.engine.families.checkpoint import Checkpoint
+from tagloom.engine.families.sd.layout import describe_file
+from tagloom.engine.families.table import open_model
+from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.batches import tokenize
+from tagloom.engine.training.data.batches import tokenize
 from tagloom.engine.training.loop import load
 from tagloom.engine.training.objectives import make_objective
-from tagloom.engine.training.samples import draw_samples, starting_noise
+from tagloom.engine.training.outputs.samples import draw_samples, starting_noise
+from tagloom.engine.weights.eight_bit import EightBitLinear
 
 HAS_ANIMA = hasattr(diffusers, "AnimaTextConditioner")
 NEEDS_ANIMA = pytest.mark.skipif(not HAS_ANIMA, reason="needs a newer diffusers")
@@ -88,21 +102,23 @@ def test_diffusers_loads_our_lora_and_draws_our_picture(tmp_path, data, folders,
         pipeline_of(family, folders[family]),
     )
     trainer = load(run.job(), run.latest_state(), SimpleNamespace(count=print, note=print))[0]
-    noises = [starting_noise(trainer, 0, number) for number in range(2)]
+    noises = [starting_noise(trainer.predictor, 0, number) for number in range(2)]
     before = np.array(their_picture(family, pipeline, PROMPTS[0], noises[0]), int)
     pipeline.load_lora_weights(run.folder, weight_name=run.result.name)
     adapted = [module for module in pipeline.transformer.modules() if hasattr(module, "lora_A")]
     assert 2 * len(adapted) == len(load_file(run.result))
-    pictures = [np.array(picture, int) for picture in draw_samples(trainer, PROMPTS, run.job().captions)]
+    pictures = [np.array(picture, int) for picture in draw_samples(trainer.predictor, PROMPTS, run.job().captions)]
     for ours, prompt, noise in zip(pictures, PROMPTS, noises, strict=True):
         assert np.abs(ours - np.array(their_picture(family, pipeline, prompt, noise))).max() <= 1
     assert np.abs(pictures[0] - before).max() > 3
     # The picture passes through a random VAE, so compare the prediction too.
-    text = trainer.encode(
-        tokenize(trainer.model, *(lambda s: (s, s.once()))(caption_set([caption("a cat")], tokenizer="t5")))[0]
+    text = trainer.predictor.encode(
+        tokenize(trainer.predictor.model, *(lambda s: (s, s.once()))(caption_set([caption("a cat")], tokenizer="t5")))[
+            0
+        ]
     )
-    with trainer.evaluating():
-        ours = trainer.predict(noises[0], time := torch.tensor([0.4]), text, None)
+    with trainer.predictor.evaluating():
+        ours = trainer.predictor.predict(noises[0], time := torch.tensor([0.4]), text, None)
         if family == "flux":
             states, pooled, ids = pipeline.encode_prompt("a cat", None)
             packed, places = (
@@ -205,7 +221,7 @@ def test_the_caption_commands_take_the_models_tokenizer_and_limit(tagloom, tmp_p
 def test_the_flow_objective(schedule, settings, shift, sampling):
     config, levels = {"prediction_type": "flow", "training_shift": schedule}, [0.01, 0.3, 0.5, 0.99]
     latents, noise = torch.randn(2, 4, 1, 128, 128)
-    task = make_objective(config, TrainSettings(timestep_sampling=sampling, **settings), CPU).pose(
+    task = make_objective(config, TrainSettings(timestep_sampling=sampling, **settings), CPU).add_noise(
         latents, noise, torch.tensor(levels)
     )
     plain = np.array([1 / (1 + math.exp(-NormalDist().inv_cdf(u))) if sampling == "sigmoid" else u for u in levels])
@@ -233,8 +249,8 @@ def test_separate_files_are_the_same_model_as_the_folder(tmp_path, data, folders
     results = []
     for variant in variants:
         trainer, (batch, *_) = ready(make_job(data, **variant | SMALL))
-        denoiser = {name: tensor.bfloat16() for name, tensor in trainer.model.denoiser.state_dict().items()}
-        results.append((denoiser, batch.latents, trainer.encode(batch.tokens)))
+        denoiser = {name: tensor.bfloat16() for name, tensor in trainer.predictor.model.denoiser.state_dict().items()}
+        results.append((denoiser, batch.latents, trainer.predictor.encode(batch.tokens)))
     for denoiser, latents, text in results[1:]:
         assert same_tensors(denoiser, results[0][0])
         assert latents.equal(results[0][1])
@@ -255,7 +271,7 @@ def test_real_size_names_and_shapes_convert_back(tmp_path, monkeypatch, family, 
     model = open_model(Checkpoint("", "", family, 0, 0, configs := blank_configs(family, tiny=False)), TrainSettings())
     assert round(sum(weight.numel() for weight in model.denoiser.parameters()) / 1e9, 2) == billions
     stored = {}
-    monkeypatch.setattr("tagloom.engine.models.flow.model.save_file", lambda tensors, *_: stored.update(tensors))
+    monkeypatch.setattr("tagloom.engine.families.flow.model.save_file", lambda tensors, *_: stored.update(tensors))
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_: tensor)
     model.export(None, weights_of(model), {})
     found = describe_file(tmp_path, {key: list(tensor.shape) for key, tensor in stored.items()})
@@ -295,7 +311,7 @@ def test_a_run_learns_resumes_exactly_and_shuffles_anew(tmp_path, data, folders,
     whole = train_here(make_run(tmp_path / "a", data, folders[family], **options))
     broken = train_here(train_here(make_run(tmp_path / "b", data, folders[family], **options), stop_after=3))
     assert same_tensors(load_file(whole.result), load_file(broken.result))
-    assert History.read(whole).progress.validation[8] < History.read(whole).progress.validation[0]
+    assert Account.read(whole).progress.validation[8] < Account.read(whole).progress.validation[0]
     assert len({json.loads(line)["caption"] for line in whole.caption_log.open()}) > 20
     if "mode" in options:
         assert (
@@ -327,3 +343,21 @@ def test_eight_bit_layers_are_close_and_keep_no_wide_weight():
 @pytest.mark.skipif(HAS_ANIMA, reason="needs an older diffusers")
 def test_an_old_diffusers_is_told_what_to_do(tagloom, tmp_path):
     assert "TAGLOOM_PYTHON" in tagloom("demo", "--family", "anima", "--out", tmp_path).err
+
+
+def test_qwens_tokenizer_is_the_published_one():
+    """The digest and the ids are those of Qwen's own vocab.json, read by transformers."""
+    entries = json.dumps(sorted(qwen_vocabulary()[0].items()))
+    assert hashlib.sha256(entries.encode()).hexdigest()[:16] == "e686c7d8a73c9d1d"
+    tags = [16, 28552, 11, 1293, 1523, 1310, 11, 569, 18622, 320, 3528, 701, 220, 16, 11, 17, 15, 15, 7354]
+    assert qwen_tokenizer().encode("1girl, long_hair, @artist (style), 1,200 steps").ids == tags
+    assert qwen_tokenizer().encode("猫が座っている, café ^_^").ids == [
+        100472,
+        28195,
+        99579,
+        124777,
+        11,
+        51950,
+        6306,
+        67280,
+    ]

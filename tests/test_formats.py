@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from kit import IMAGE, write
 
-from tagloom.engine.dataset.formats import read_dataset
+from tagloom.engine.dataset.formats.reading import read_dataset
 from tagloom.engine.settings import DatasetSettings
 
 PICTURES = {"s/a.png": IMAGE, "s/b.jpg": IMAGE}

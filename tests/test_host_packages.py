@@ -27,8 +27,8 @@ EVERY_HOST = "torch numpy pillow psutil pyyaml requests scipy tqdm"
 VERSIONS = "import json, importlib.metadata as m; print(json.dumps({p.name: p.version for p in m.distributions()}))"
 REGISTER = f"import runpy; runpy.run_path({TAGLOOM[1]!r})['register']()\n"
 REMEDY = REGISTER + "from tagloom.engine.errors import not_installed; print(not_installed('diffusers', 'bs4'))"
-IMPORTS = REGISTER + "import bs4, tagloom.engine.training.loop, tagloom.engine.models.sd.model\n"
-IMPORTS += "import tagloom.engine.models.flow.flux"
+IMPORTS = REGISTER + "import bs4, tagloom.engine.training.loop, tagloom.engine.families.sd.model\n"
+IMPORTS += "import tagloom.engine.families.flux.model"
 
 
 def output(*command, cwd=None, **variables):

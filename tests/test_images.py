@@ -9,10 +9,10 @@ from kit import IMAGE, make_job, write
 from PIL import Image
 
 from tagloom.engine.ahead import ahead
-from tagloom.engine.dataset import images
-from tagloom.engine.dataset.buckets import fit, frame
-from tagloom.engine.dataset.images import load_pixels, upright_size
-from tagloom.engine.dataset.pixel_budget import PixelBudget
+from tagloom.engine.dataset.images import loading as images
+from tagloom.engine.dataset.images.buckets import fit, frame
+from tagloom.engine.dataset.images.loading import load_pixels, upright_size
+from tagloom.engine.dataset.images.pixel_budget import PixelBudget
 from tagloom.engine.errors import TagloomError
 
 

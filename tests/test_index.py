@@ -3,7 +3,8 @@ import os
 import pytest
 from kit import write
 
-from tagloom.engine.dataset import formats, reader
+from tagloom.engine.dataset.formats import reader
+from tagloom.engine.dataset.formats import reading as formats
 from tagloom.engine.settings import DatasetSettings
 
 

@@ -9,7 +9,7 @@ import pytest
 from kit import make_run, same_tensors, trained_weights
 from safetensors.torch import load_file
 
-from tagloom.engine.runs.history import History
+from tagloom.engine.runs.account import Account
 from tagloom.engine.training.process import work
 
 # Saves come often, so that many kills fall within one.
@@ -26,7 +26,7 @@ def worker(folder, cache, starter):
 def test_every_killed_run_ends_as_an_unbroken_one(tmp_path, data, models):
     # A server that has imported torch already makes a hundred starts affordable.
     processes = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-    processes.set_forkserver_preload(["tagloom.engine.training.loop", "tagloom.engine.models.sd.model", "pytest"])
+    processes.set_forkserver_preload(["tagloom.engine.training.loop", "tagloom.engine.families.sd.model", "pytest"])
 
     def train(run, seconds=None):
         """Returns whether it was killed. Each run starts with a cold cache."""
@@ -39,7 +39,7 @@ def test_every_killed_run_ends_as_an_unbroken_one(tmp_path, data, models):
         return process.exitcode != 0
 
     def outcome(run):
-        progress, files = History.read(run).progress, run.folder.glob("sa*/*")
+        progress, files = Account.read(run).progress, run.folder.glob("sa*/*")
         pictures = {path.name: path.read_bytes() if path.suffix == ".png" else None for path in files}
         return progress.status, progress.losses, progress.validation, run.caption_log.read_bytes(), pictures
 

@@ -15,7 +15,7 @@ from tagloom.engine.demo.recognition import recognise
 from tagloom.engine.demo.shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 from tagloom.engine.runs.run import Run
 from tagloom.engine.training.loop import load
-from tagloom.engine.training.samples import draw_samples
+from tagloom.engine.training.outputs.samples import draw_samples
 
 LOOKS = list(product(["red", "green", "blue"], RADII, GROUNDS))
 SETTINGS = demo.SETTINGS | {"samples": False, "sample_steps": 6}
@@ -35,7 +35,7 @@ def hits(job, state=None):
     trainer, counts = load(job, state, Mock())[0], []
     for main, shape in ((demo.CONCEPT, "cross"), ("a circle", "circle")):
         scenes = [Scene(shape, *look) for look in LOOKS]
-        pictures = draw_samples(trainer, [", ".join([main, *scene.tags]) for scene in scenes], job.captions)
+        pictures = draw_samples(trainer.predictor, [", ".join([main, *scene.tags]) for scene in scenes], job.captions)
         counts.append(sum(recognise(picture) == scene for picture, scene in zip(pictures, scenes, strict=True)))
     return counts
 

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from tagloom.engine.cache import using_cache
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.files import publishing, remove_unfinished
-from tagloom.engine.runs.history import History
+from tagloom.engine.runs.account import Account
 from tagloom.engine.runs.resuming import extend_run
 from tagloom.engine.training.step import Trainer
 
@@ -68,10 +68,10 @@ def test_an_extension_that_fails_leaves_the_result_where_it_was(tmp_path, data, 
         patch.setattr(Trainer, "step", None)
         train_here(run)
     assert run.result.read_bytes() == result
-    assert (History.read(run).describe(), list(run.saves())) == ("Stopped at step 3 of 5.", [3])
+    assert (Account.read(run).describe(), list(run.saves())) == ("Stopped at step 3 of 5.", [3])
     train_here(run)
     assert run.save_at(3).read_bytes() == result != run.result.read_bytes()
-    assert (History.read(run).describe(), list(run.saves())) == ("Finished at step 5.", [3, 5])
+    assert (Account.read(run).describe(), list(run.saves())) == ("Finished at step 5.", [3, 5])
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows has no umask")

@@ -37,7 +37,7 @@ def encode(models):
 
 def drawn(one, **settings):
     captions = caption_set([one, caption("a wider neighbour", *["x"] * 45)], **settings)
-    chunks = captions.recipe.limit.tokens(captions.draft(captions.samples(0)))[0].tolist()
+    chunks = captions.recipe.limit.tokens(captions.draft(captions.picks(0)))[0].tolist()
     return next(captions.preview()), [[token for token in chunk if token >= 0] for chunk in chunks]
 
 

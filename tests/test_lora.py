@@ -1,18 +1,18 @@
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
-from kit import loaded, loss_of, make_job, make_run, ready, train_here
+from kit import SD_FAMILIES, loaded, loss_of, make_job, make_run, ready, train_here
 from peft import LoraConfig, inject_adapter_in_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.func import functional_call
 
-from tagloom.engine.demo.dataset import FAMILIES
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.settings.training import LoraSettings
-from tagloom.engine.training.lora_network import LoraNetwork
+from tagloom.engine.settings import TrainSettings
+from tagloom.engine.training.adapters.lora import Lora
 
 LAYERS = [
     (lambda: nn.Linear(24, 40), (2, 7, 24)),
@@ -20,6 +20,12 @@ LAYERS = [
     (lambda: nn.Conv2d(12, 20, 1), (2, 12, 6, 5)),
     (lambda: nn.Conv2d(12, 20, 3, stride=2, padding=1), (2, 12, 6, 5)),
 ]
+
+
+def lora_on(network, **settings):
+    """Of its one layer."""
+    model = Mock(denoiser=network, lora_targets=lambda *_: {"name": (network, "layer")})
+    return Lora(model, TrainSettings(**settings), seed=0)
 
 
 def twin(network, paths, ours, rank, alpha):
@@ -43,7 +49,7 @@ def twin(network, paths, ours, rank, alpha):
 def test_outputs_and_gradients_equal_pefts(layer, shape, rank, alpha):
     torch.manual_seed(0)
     plain = copy.deepcopy(ours := nn.ModuleDict({"layer": layer()}).requires_grad_(False))
-    network = LoraNetwork({"name": (ours, "layer")}, LoraSettings(rank, alpha, conv_rank=rank), seed=0)
+    network = lora_on(ours, rank=rank, alpha=alpha, conv_rank=rank)
     theirs, pairs = twin(plain, {"name": "layer"}, network, rank, alpha)
     values, results = torch.randn(shape), []
     for side, layers in enumerate((ours, theirs)):
@@ -54,16 +60,14 @@ def test_outputs_and_gradients_equal_pefts(layer, shape, rank, alpha):
 
 
 @pytest.mark.parametrize("convolutions", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SD_FAMILIES)
 def test_a_whole_unet_with_fused_projections_equals_pefts(models, family, convolutions):
     torch.manual_seed(0)
     ours, theirs = loaded(models[family]), loaded(models[family])
-    ours.fuse_projections()
-    targets = ours.lora_targets(False, convolutions)
-    network = LoraNetwork(targets, LoraSettings(4, 2, conv_rank=4), seed=0)
+    network = Lora(ours, TrainSettings(rank=4, alpha=2, conv_rank=4 if convolutions else 0), seed=0)
     paths = {name: path for name, (_, path) in theirs.lora_targets(False, convolutions).items()}
-    assert paths.keys() == targets.keys()
-    assert len(set(targets.values())) < len(paths)
+    assert paths.keys() == {name for names in network.layers.values() for name in names}
+    assert len(network.layers) < len(paths)
     _, pairs = twin(theirs.denoiser, paths, network, 4, 2)
     text = ours.encode_text(torch.randint(999, (2, 1, 75)))
     inputs, results = (torch.randn(2, 4, 8, 8), torch.tensor([10, 900]), text, torch.ones(2, 6)), []
@@ -79,7 +83,7 @@ def test_a_whole_unet_with_fused_projections_equals_pefts(models, family, convol
 def test_dora_equals_the_papers_formula(layer, shape):
     torch.manual_seed(0)
     ours = nn.ModuleDict({"layer": (base := layer())}).requires_grad_(False)
-    network = LoraNetwork({"name": (ours, "layer")}, LoraSettings(4, 2, conv_rank=4, dora=True), seed=0)
+    network = lora_on(ours, rank=4, alpha=2, conv_rank=4, dora=True)
     x = torch.randn(shape)
     with network.bound():
         torch.testing.assert_close(ours["layer"](x), base(x))

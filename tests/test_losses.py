@@ -8,7 +8,7 @@ from kit import IMAGE, loaded, loss_of, make_job, ready, write
 from PIL import Image
 
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.models.sd.variants import SCHEDULE
+from tagloom.engine.families.sd.variants import SCHEDULE
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.objectives import make_objective
 
@@ -17,17 +17,19 @@ EVERY_LEVEL = (torch.arange(1000) + 0.5) / 1000
 
 def posed(levels, schedule=None, **settings):
     schedule = SCHEDULE | {"prediction_type": "epsilon"} | (schedule or {})
-    return make_objective(schedule, TrainSettings(**settings), torch.device("cpu")).pose(
+    return make_objective(schedule, TrainSettings(**settings), torch.device("cpu")).add_noise(
         *torch.ones(2, 1, 1, 1, 1), levels
     )
 
 
 def errors(trainer, batch):
     """Of the prediction, with diffusers' noising."""
-    time = (batch.levels * 1000).long()
+    time = (batch.timestep_quantiles * 1000).long()
     noisy = DDPMScheduler(**SCHEDULE).add_noise(batch.latents, batch.noise, time)
-    with trainer.evaluating():
-        return trainer.predict(noisy, time, trainer.encode(batch.tokens), batch.geometry) - batch.noise
+    with trainer.predictor.evaluating():
+        return (
+            trainer.predictor.predict(noisy, time, trainer.predictor.encode(batch.tokens), batch.geometry) - batch.noise
+        )
 
 
 @pytest.mark.parametrize(("prediction", "zero"), [("epsilon", False), ("v_prediction", False), ("v_prediction", True)])
@@ -42,7 +44,7 @@ def test_min_snr_weights(prediction, zero):
 
 def test_the_loss_weighs_each_image_by_its_timestep(data, models):
     trainer, (batch, *_) = ready(make_job(data, models["sd15"], batch_size=4, min_snr_gamma=0.5))
-    alphas = DDPMScheduler(**SCHEDULE).alphas_cumprod[(batch.levels * 1000).long()]
+    alphas = DDPMScheduler(**SCHEDULE).alphas_cumprod[(batch.timestep_quantiles * 1000).long()]
     weights = (0.5 * (1 - alphas) / alphas).clamp(max=1)
     assert weights.min() < 0.9
     assert loss_of(trainer, batch) == pytest.approx(

@@ -3,18 +3,16 @@ import shutil
 import pytest
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
-from kit import caption, loaded, same_tensors, tokens, weights_of
+from kit import blank_configs, caption, loaded, same_tensors, tokens, weights_of
 from safetensors.torch import load_file, save_file
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
-from tagloom.engine.demo.dataset import FAMILIES
+from tagloom.engine.checkpoints.finder import find_checkpoint
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.models.checkpoint import Checkpoint
-from tagloom.engine.models.family import open_model
-from tagloom.engine.models.finder import find_checkpoint
-from tagloom.engine.models.sd.blank import blank_configs
-from tagloom.engine.models.sd.layout import describe_file
-from tagloom.engine.models.sd.weights import _placed
+from tagloom.engine.families.checkpoint import Checkpoint
+from tagloom.engine.families.sd.layout import describe_file
+from tagloom.engine.families.sd.single_file import _placed
+from tagloom.engine.families.table import FAMILIES, open_model
 from tagloom.engine.settings import TrainSettings
 
 CPU = torch.device("cpu")

@@ -10,10 +10,9 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
-from kit import IMAGE, ROOT, TEMPLATES, template_graph, widget_names, write
+from kit import IMAGE, ROOT, TEMPLATES, blank_configs, template_graph, widget_names, write, write_blank_model
 
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.models.flow import blank
 from tagloom.engine.settings import SETTINGS, TrainSettings
 
 HOST_MODULES = ("folder_paths", "comfy", "comfy.utils", "comfy_execution", "comfy_execution.graph", "server")
@@ -237,7 +236,7 @@ for node, inputs in (("TagloomLoadCaptions", dict(folder="text", shuffle_seed=0)
 def test_sources_learn_the_tokenizer_of_the_models_they_lead_to(nodes, models, tmp_path, first, second, expected):
     from tagloom.nodes import wiring
 
-    blank.write_blank_model(tmp_path / "flux", "flux", blank.blank_configs("flux", tiny=True))
+    write_blank_model(tmp_path / "flux", "flux", blank_configs("flux", tiny=True))
     wiring.folder_paths.get_full_path.side_effect = lambda _, name: str(models.get(name, tmp_path / name))
     data = write(tmp_path / "data", {"a.png": IMAGE, "a.txt": ", ".join(f"tag number {n}" for n in range(40))})
     graph = {

@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.settings.presets import complete
-from tagloom.engine.training.batches import steps
-from tagloom.engine.training.latents import LatentCache
-from tagloom.engine.training.optimizers import rate_share
-from tagloom.engine.training.updaters import round_by_chance
+from tagloom.engine.training.data.batches import steps
+from tagloom.engine.training.data.latents import LatentCache
+from tagloom.engine.training.optimizers.schedules import rate_share
+from tagloom.engine.training.optimizers.updaters import stochastic_round
+from tagloom.engine.training.placement.placement import Placement
 
 EIGHT_BIT = pytest.param(
     "adamw8bit", marks=pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
@@ -86,8 +87,10 @@ def test_accumulated_and_split_batches_give_the_gradient_of_one_large_batch(data
     def gradient(images_at_once, **settings):
         job = make_job(data, models["sd15"], mode=mode, steps=1, **settings)
         trainer, _ = ready(job)
-        trainer.images_at_once, trainer.updater.replayable, trainer.updater.update = images_at_once, False, lambda: None
-        (step,) = steps(job, LatentCache(job, trainer.model), 0, trainer, False)
+        trainer.placement = Placement(images_at_once)
+        trainer.updater.replayable = False
+        trainer.updater.update = lambda: None
+        (step,) = steps(job, LatentCache(job, trainer.predictor.model), 0, trainer.predictor, False)
         assert sum(len(batch.latents) for batch in step.batches) == 12
         return trainer.step(step.batches, 1), torch.cat([leaf.grad.flatten() for leaf in trainer.adapter.leaves])
 
@@ -119,10 +122,12 @@ def test_the_saved_model_is_the_moving_average_and_training_ignores_it(tmp_path,
 def test_rounding_by_chance_picks_a_neighbour_without_bias():
     gap, chance = 2.0**-7, torch.Generator().manual_seed(0)  # of bf16, from 1 to 2
     for sign in (1, -1):
-        rounded = round_by_chance(torch.full((100_000,), sign * (1 + gap / 10)), chance).double()
+        rounded = stochastic_round(torch.full((100_000,), sign * (1 + gap / 10)), chance).double()
         assert set(rounded.tolist()) == {sign, sign * (1 + gap)}
         assert (sign * rounded.mean().item() - 1) / gap == pytest.approx(0.1, abs=0.005)
-    assert round_by_chance(torch.tensor([0x7FFFFFFF] * 99, dtype=torch.int32).view(torch.float32), chance).isnan().all()
+    assert (
+        stochastic_round(torch.tensor([0x7FFFFFFF] * 99, dtype=torch.int32).view(torch.float32), chance).isnan().all()
+    )
 
 
 @BF16

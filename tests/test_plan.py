@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kit import caption, caption_set
 
-from tagloom.engine.dataset.buckets import frame
+from tagloom.engine.dataset.images.buckets import frame
 from tagloom.engine.dataset.plan import Plan
 
 IMAGES = st.lists(

@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 from torch.distributed import TCPStore
 
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.runs.history import History
+from tagloom.engine.runs.account import Account
 from tagloom.engine.runs.worker import Worker
-from tagloom.engine.training.team import Team
+from tagloom.engine.training.machine.team import Team
 
 # Nine images in three buckets leave short batches, in some of which a process has no image.
 COMMON = {"shuffle_tags": True, "log_captions": True, "validation_images": 3, "save_every": 3, "warmup_steps": 0}
@@ -45,7 +45,7 @@ def listening_addresses():
 
 
 def assert_alike(first, second):
-    (ours, theirs), start = (History.read(run).progress for run in (first, second)), first.states()[0]
+    (ours, theirs), start = (Account.read(run).progress for run in (first, second)), first.states()[0]
     assert dict(ours.losses) == pytest.approx(dict(theirs.losses), rel=1e-4)
     assert ours.validation == pytest.approx(theirs.validation, rel=1e-4)
     assert ours.samples == theirs.samples
@@ -154,7 +154,7 @@ def test_workers_meet_at_the_store_of_the_users_own_torchrun(tmp_path, data, mod
     finally:
         for worker in workers:
             worker.kill()
-    assert any("in 2 processes" in note for note in History.read(run).progress.notes)
+    assert any("in 2 processes" in note for note in Account.read(run).progress.notes)
     assert run.result.exists()
 
 

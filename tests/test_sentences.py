@@ -12,9 +12,9 @@ from tagloom.engine.captions.caption import parse_caption
 from tagloom.engine.captions.limit import TokenTruncate
 from tagloom.engine.captions.recipe import Recipe
 from tagloom.engine.captions.tokenizer import t5_tokenizer
-from tagloom.engine.dataset.editing import Sidecars
-from tagloom.engine.dataset.file_names import words_of
-from tagloom.engine.dataset.formats import read_dataset
+from tagloom.engine.dataset.editing.caption_files import Sidecars
+from tagloom.engine.dataset.formats.file_names import words_of
+from tagloom.engine.dataset.formats.reading import read_dataset
 from tagloom.engine.dataset.views import show_draw
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.settings import DatasetSettings
@@ -94,7 +94,7 @@ def test_a_caption_that_is_not_shuffled_is_trained_as_it_was_written(text):
 def test_the_tokens_that_are_trained_are_those_of_the_text_that_is_shown(encode, text, limit, balanced, tokenizer):
     settings = {"shuffle_tags": True, "tag_dropout": 0.2, "balanced_order": balanced, "tokenizer": tokenizer}
     captions = caption_set([parse_caption(text), caption("m", *"x" * 70)], max_tokens=limit, **settings)
-    ids = captions.recipe.limit.tokens(captions.draft(captions.samples(0)))[0].ravel()
+    ids = captions.recipe.limit.tokens(captions.draft(captions.picks(0)))[0].ravel()
     draw = next(captions.preview())
     expected = encode(draw.caption) if tokenizer == "clip" else t5_tokenizer().encode(draw.caption).ids
     assert ids[ids >= 0].tolist() == expected

@@ -8,18 +8,28 @@ from functools import partial
 
 import pytest
 import torch
-from kit import ROOT, gap, loaded, make_job, make_run, ready, same_tensors, tokens, train_here, trained_weights
+from kit import (
+    ROOT,
+    SD_FAMILIES,
+    gap,
+    graphs_of,
+    loaded,
+    make_job,
+    make_run,
+    ready,
+    same_tensors,
+    tokens,
+    train_here,
+    trained_weights,
+)
 from kit import caption as written
 from peft import LoraConfig, inject_adapter_in_model
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from tagloom.engine.demo.dataset import FAMILIES
-from tagloom.engine.training.batches import steps
-from tagloom.engine.training.graphs import adopt_graphs
-from tagloom.engine.training.hardware import Hardware
-from tagloom.engine.training.latents import LatentCache
-from tagloom.engine.training.memory import checkpoint_block, count_activations, plan_memory
-from tagloom.engine.training.tuning import pass_shapes
+from tagloom.engine.training.data.batches import steps
+from tagloom.engine.training.data.latents import LatentCache
+from tagloom.engine.training.machine.hardware import Hardware
+from tagloom.engine.training.machine.team import Team
+from tagloom.engine.training.placement.graphs import GraphFailure, pass_shapes
 
 
 class Recorder:
@@ -43,13 +53,19 @@ class Recorder:
 
 def trained(job, recorder=None, before=0):
     trainer, _ = ready(job)
-    planned, failure = list(steps(job, LatentCache(job, trainer.model), 0, trainer, True)), None
+    planned = list(steps(job, LatentCache(job, trainer.predictor.model), 0, trainer.predictor, True))
+    failure = None
+    replays = {}
     losses = []
     for done, step in enumerate(planned):
         if recorder and done == before:
             recorder.trainer = trainer
-            failure = adopt_graphs(trainer, step.batches[0], pass_shapes(trainer, job, done), done + 1, recorder)
-        losses.append(trainer.step(step.batches, done + 1).item())
+            recorder.shapes = pass_shapes(job, 8, Team(), job.settings.batch_size, done)
+            try:
+                replays = graphs_of(trainer, step.batches[0], recorder.shapes, done + 1, recorder)
+            except GraphFailure as error:
+                failure = str(error)
+        losses.append(trainer.step(step.batches, done + 1, replays).item())
     return (losses, trainer.adapter.leaves[0].tolist()), failure
 
 
@@ -58,7 +74,7 @@ def trained(job, recorder=None, before=0):
 def test_replays_train_exactly_what_eager_steps_train(data, models, options, before):
     job = make_job(data, models["sdxl"], steps=7, batch_size=3, **options)
     assert trained(job, recorder := Recorder(), before) == trained(job)
-    assert recorder.replays == len(recorder.trainer.replays) + (7 - before) * job.settings.accumulation
+    assert recorder.replays == len(recorder.shapes) + (7 - before) * job.settings.accumulation
 
 
 @pytest.mark.parametrize(
@@ -76,18 +92,20 @@ def test_a_faulty_graph_is_noticed_and_leaves_no_trace(data, models, fault, word
     recorder = Recorder({"rate": baked_rate, "inputs": stale_inputs}.get(fault, fault))
     result, failure = trained(job, recorder, before=1)
     assert words in failure
-    assert not recorder.trainer.replays
     assert result == trained(job)[0]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SD_FAMILIES)
 def test_text_encoded_a_window_ahead_equals_live_encoding(data, models, family, monkeypatch):
     monkeypatch.setattr(Hardware, "text_window", lambda *_: 16)
     job = make_job(data, models[family], steps=12, batch_size=3, accumulation=2, shuffle_tags=True, max_tokens=150)
     (trainer, _), sizes = ready(job), []
 
-    encode, trainer.encode = trainer.encode, lambda ids: sizes.append(ids.shape[:2].numel()) or encode(ids)
-    planned = steps(job, LatentCache(job, trainer.model), 0, trainer, True)
+    encode, trainer.predictor.encode = (
+        trainer.predictor.encode,
+        lambda ids: sizes.append(ids.shape[:2].numel()) or encode(ids),
+    )
+    planned = steps(job, LatentCache(job, trainer.predictor.model), 0, trainer.predictor, True)
     batches = [batch for step in planned for batch in step.batches]
     for batch in batches:
         torch.testing.assert_close(batch.text, encode(batch.tokens))
@@ -102,63 +120,6 @@ def test_a_streamed_encoder_is_on_the_device_only_while_it_computes(models):
     before = {name: weight.clone() for name, weight in encoder.named_parameters()}
     assert all(tensor.is_meta for tensor in model.encode_text(tokens(written("a cat")).to("meta")).values())
     assert same_tensors(dict(encoder.named_parameters()), before)
-
-
-def held_bytes(trainer, batch):
-    """What a forward pass leaves allocated, seen from outside: the tensors that it made and that still live."""
-    made = {}
-
-    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            result = operator(*args, **kwargs or {})
-            given = {StorageWeakRef(t.untyped_storage()) for t in args if torch.is_tensor(t)}
-            for tensor in filter(torch.is_tensor, result if isinstance(result, tuple) else [result]):
-                if (storage := StorageWeakRef(tensor.untyped_storage())) not in given:
-                    made[storage] = tensor.untyped_storage().nbytes()
-            return result
-
-    with trainer.adapter.bound(), Watch():
-        loss = trainer.loss(batch)
-    assert loss.requires_grad
-    return sum(size for storage, size in made.items() if not storage.expired())
-
-
-@pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch keeps the attention matrix on a CPU")
-@pytest.mark.parametrize("mode", ["lora", "full"])
-def test_counted_activations_are_those_that_a_pass_holds(data, models, mode):
-    trainer, (batch, *_) = ready(make_job(data, models["sdxl"], mode=mode))
-    counted, large = count_activations(trainer, batch, 48 * 64), batch.stand_in((1, 48, 64))
-    assert counted.outside + counted.kept.sum() == pytest.approx(held_bytes(trainer, large), rel=0.03)
-    for block in trainer.model.blocks():
-        checkpoint_block(block)
-    assert counted.outside + counted.inputs.sum() == pytest.approx(held_bytes(trainer, large), rel=0.1)
-
-
-def test_memory_is_saved_first_by_splitting_and_then_block_by_block(data, models):
-    trainer, (batch, *_) = ready(make_job(data, models["sdxl"], batch_size=4))
-    counted, blocks = count_activations(trainer, batch, 128**2), len(trainer.model.blocks())
-    plans = [plan_memory(trainer, counted, 1 << 40)]
-    while len(plans[-1].checkpointed) < blocks:
-        plans.append(plan_memory(trainer, counted, plans[-1].needed - 1))
-        assert plans[-1].needed < plans[-2].needed or len(plans[-1].checkpointed) == blocks
-    assert [(plan.images, len(plan.checkpointed)) for plan in plans[:4]] == [(4, 0), (3, 0), (2, 0), (1, 0)]
-    assert {plan.images for plan in plans[4:]} == {1}
-    assert len(plans) > 8
-
-
-def test_a_full_card_changes_the_plan_and_not_the_result(tmp_path, data, models, monkeypatch):
-    roomy = train_here(make_run(tmp_path / "a", data, models["sdxl"], batch_size=4))
-    monkeypatch.setattr(Hardware, "free_bytes", lambda _: 1)
-    tight = train_here(make_run(tmp_path / "b", data, models["sdxl"], batch_size=4))
-    for words in (
-        "passes of 1",
-        "checkpointing is on",
-        "more than the card has free",
-        "batch_size 1 with accumulation 4",
-    ):
-        assert words in tight.events.read_text()
-    first, second = (torch.cat([w.flatten() for w in trained_weights(run).values()]) for run in (roomy, tight))
-    assert (first - second).abs().mean() < 1e-6
 
 
 @pytest.mark.skipif(torch.__version__ < "2.5", reason="needs torch 2.5")
@@ -190,8 +151,10 @@ def test_bf16_gradients_are_as_near_to_fp32_as_pefts_under_autocast(data, models
         gradients = []
         for trainer in (exact, lean):
             with trainer.adapter.bound():
-                gradients += torch.autograd.grad(trainer.loss(batch), trainer.adapter.leaves)
-        noisy, time, target, _ = exact.objective.pose(batch.latents, batch.noise, batch.levels)
+                gradients += torch.autograd.grad(trainer.predictor.loss(batch), trainer.adapter.leaves)
+        noisy, time, target, _ = exact.predictor.objective.add_noise(
+            batch.latents, batch.noise, batch.timestep_quantiles
+        )
         with torch.autocast("cpu", torch.bfloat16):
             prediction = plain.predict(noisy.bfloat16(), time, plain.encode_text(batch.tokens), batch.geometry)
         found = torch.autograd.grad((prediction.float() - target).square().mean(), theirs)

@@ -5,7 +5,7 @@ from kit import make_run, same_tensors, train_here
 from safetensors.torch import load_file
 
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.training import state
+from tagloom.engine.training.outputs import state
 
 SETTINGS = {"mode": "full", "steps": 4, "ema_decay": 0.9}
 

@@ -12,11 +12,11 @@ import torch
 from kit import train_here
 from safetensors.torch import load_file
 
+from tagloom.engine.checkpoints.finder import find_checkpoint
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.demo.model import write_model
-from tagloom.engine.models.finder import find_checkpoint
+from tagloom.engine.runs.account import Account
 from tagloom.engine.runs.changes import describe_changes
-from tagloom.engine.runs.history import History
 from tagloom.engine.runs.run import FORMAT, Run
 from tagloom.engine.runs.setup import create_named_run, plan_job
 from tagloom.engine.settings import TrainSettings
@@ -42,11 +42,11 @@ def run(request, tmp_path):
 
 def test_it_resumes_to_the_same_result(run):
     assert list(describe_changes(run)) == []
-    assert History.read(run).describe() == "Stopped at step 2 of 4."
+    assert Account.read(run).describe() == "Stopped at step 2 of 4."
     results = (train_here(run).result, run.folder.with_name("finished.safetensors"), run.save_at(2))
     ours, theirs, halfway = (torch.cat([t.flatten().float() for _, t in sorted(load_file(p).items())]) for p in results)
     assert (ours - theirs).norm() < 0.05 * (halfway - theirs).norm()
-    assert [step for step, _ in History.read(run).progress.losses] == [1, 2, 3, 4]
+    assert [step for step, _ in Account.read(run).progress.losses] == [1, 2, 3, 4]
     assert run.caption_log.read_bytes() == run.folder.with_name("finished.jsonl").read_bytes()
 
 

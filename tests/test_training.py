@@ -4,21 +4,20 @@ import shutil
 import pytest
 import torch
 from diffusers import DDPMScheduler
-from kit import loss_of, make_job, make_run, ready, same_tensors, train_here, trained_weights, write
+from kit import SD_FAMILIES, loss_of, make_job, make_run, ready, same_tensors, train_here, trained_weights, write
 from PIL import Image
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tagloom.engine.demo.dataset import FAMILIES
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.models.sd.model import StableDiffusion
-from tagloom.engine.models.sd.variants import SCHEDULE
+from tagloom.engine.families.sd.model import StableDiffusion
+from tagloom.engine.families.sd.variants import SCHEDULE
 from tagloom.engine.runs.events import EventReader
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training import hardware
-from tagloom.engine.training.latents import LatentCache
+from tagloom.engine.training.data.latents import LatentCache
+from tagloom.engine.training.machine import hardware
 from tagloom.engine.training.objectives import make_objective
-from tagloom.engine.training.step import Trainer
+from tagloom.engine.training.predictor import Predictor
 
 CPU = torch.device("cpu")
 
@@ -29,7 +28,7 @@ CPU = torch.device("cpu")
 def test_objectives_equal_diffusers(prediction, zero_snr):
     schedule = SCHEDULE | {"prediction_type": prediction, "rescale_betas_zero_snr": zero_snr}
     latents, noise = torch.randn(2, 4, 4, 3, 3)
-    noisy, time, target, _ = make_objective(schedule, TrainSettings(), CPU).pose(
+    noisy, time, target, _ = make_objective(schedule, TrainSettings(), CPU).add_noise(
         latents, noise, torch.tensor([0, 0.2505, 0.9995, 1])
     )
     assert time.tolist() == [0, 250, 999, 999]
@@ -50,7 +49,10 @@ def test_full_steps_equal_a_plain_diffusers_loop(data, models):
     optimizer = torch.optim.AdamW(unet.parameters(), 1e-4, weight_decay=0.01)
     warmup = torch.optim.lr_scheduler.LinearLR(optimizer, 0.5, total_iters=1)
     for number, batch in enumerate(planned, 1):
-        time, text = (batch.levels * 1000).long(), trainer.model.encode_text(batch.tokens)["states"]
+        time, text = (
+            (batch.timestep_quantiles * 1000).long(),
+            trainer.predictor.model.encode_text(batch.tokens)["states"],
+        )
         loss = (
             (unet(scheduler.add_noise(batch.latents, batch.noise, time), time, text).sample - batch.noise)
             .square()
@@ -74,11 +76,11 @@ def test_batches_hold_keyed_noise_and_each_images_own_geometry(tmp_path, models)
     assert batch.geometry[0].tolist() == [200, 300, 3, 0, 48, 80]
     assert {one.noise.sum().item() for one in single} == {noise.sum().item() for noise in batch.noise}
     assert (batch.noise.mean().item(), batch.noise.std().item()) == pytest.approx((0, 1), abs=0.03)
-    assert torch.histc(batch.levels, 4, 0, 1).min() > 7
+    assert torch.histc(batch.timestep_quantiles, 4, 0, 1).min() > 7
 
 
 @pytest.mark.parametrize("mode", ["lora", "full"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SD_FAMILIES)
 def test_the_loss_falls(data, models, family, mode):
     trainer, planned = ready(
         make_job(data, models[family], mode=mode, steps=24, batch_size=4, warmup_steps=0, train_text_encoder=True)
@@ -90,7 +92,7 @@ def test_the_loss_falls(data, models, family, mode):
     assert all(optimizer.state[weight]["exp_avg"].any() for optimizer, weight in trainer.updater.owners.values())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SD_FAMILIES)
 def test_a_step_reads_nothing_back_from_the_device(data, models, family):
     class Operators(TorchDispatchMode):
         names = frozenset()
@@ -103,7 +105,7 @@ def test_a_step_reads_nothing_back_from_the_device(data, models, family):
     trainer.step(planned[:1], 1)
     with Operators() as seen:
         # Old torch fuses the optimizer on CUDA alone. Unfused, it reads step counters that live on the host.
-        trainer.updater.replayable = trainer.hardware.fuses_optimizer
+        trainer.updater.replayable = trainer.predictor.hardware.fuses_optimizer
         trainer.run_pass(planned[1])
     assert "addmm_" in seen.names
     assert any("scaled_dot_product" in name for name in seen.names)
@@ -183,8 +185,8 @@ def test_a_run_keeps_its_captions_and_notices_other_changes(tmp_path, models):
 
 
 def test_a_diverging_run_saves_nothing_broken(tmp_path, data, models, monkeypatch):
-    loss = Trainer.loss
-    monkeypatch.setattr(Trainer, "loss", lambda self, batch: loss(self, batch) * float("inf"))
+    loss = Predictor.loss
+    monkeypatch.setattr(Predictor, "loss", lambda self, batch: loss(self, batch) * float("inf"))
     run = make_run(tmp_path / "run", data, models["sd15"], save_every=1)
     with pytest.raises(TagloomError, match="learning_rate"):
         train_here(run)
@@ -207,7 +209,7 @@ def test_flips_loss_scales_and_batch_ids_reach_the_step(tmp_path, models):
     one, many = sorted(planned, key=lambda batch: len(batch.latents))
     assert (len(one.latents), len(many.latents)) == (1, 200)
     assert loss_of(trainer, one) == loss_of(trainer, one._replace(weights=torch.ones_like(one.weights))) / 2
-    cache = LatentCache(job, trainer.model)
+    cache = LatentCache(job, trainer.predictor.model)
     mirror, plain, flipped = (torch.from_numpy(cache.read(view)[0]) for view in ((0, False), (1, False), (1, True)))
     assert mirror.equal(flipped)
     nearer = (many.latents - flipped).flatten(1).norm(dim=1) < (many.latents - plain).flatten(1).norm(dim=1)

@@ -16,12 +16,22 @@ import numpy as np
 import pytest
 import tab_driver
 from flow_files import separate_files
-from kit import BROWSER, IMAGE, ROOT, browser_page, free_port, listening, wait_for, write, write_thin_checkpoint
+from kit import (
+    BROWSER,
+    IMAGE,
+    ROOT,
+    blank_configs,
+    browser_page,
+    free_port,
+    listening,
+    wait_for,
+    write,
+    write_blank_model,
+    write_thin_checkpoint,
+)
 from PIL import Image
 from playwright.sync_api import expect
 from safetensors import safe_open
-
-from tagloom.engine.models.flow import blank
 
 HOST, PYTHON = os.environ.get("WEBUI_DIR"), os.environ.get("WEBUI_PYTHON", sys.executable)
 pytestmark = [pytest.mark.webui, pytest.mark.skipif(not HOST, reason="set WEBUI_DIR to an A1111 or Forge checkout")]
@@ -48,7 +58,7 @@ def base(tmp_path_factory, cache):
     if (config := Path(HOST, "configs", "v1-inference.yaml")).exists():  # A1111 does not read sizes from the tensors
         thin = re.sub(r"channel_mult: .*", "channel_mult: [1, 1, 1, 1]", config.read_text())
         write(base, {"models/Stable-diffusion/thin.yaml": thin})
-    blank.write_blank_model(base / "flux", "flux", blank.blank_configs("flux", tiny=True))
+    write_blank_model(base / "flux", "flux", blank_configs("flux", tiny=True))
     for name, path in separate_files("flux", base / "flux", base).items():
         (target := base / "models" / FLUX_FILES[name]).parent.mkdir(exist_ok=True)
         path.rename(target)

@@ -11,15 +11,26 @@ import pytest
 import torch
 from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
 from flow_files import kohya_lora, separate_files
-from kit import gap, loaded, make_job, make_run, ready, same_tensors, train_here, weights_of, write
+from kit import (
+    blank_configs,
+    gap,
+    loaded,
+    make_job,
+    make_run,
+    ready,
+    same_tensors,
+    train_here,
+    weights_of,
+    write,
+    write_blank_model,
+)
 from safetensors.torch import load_file, save_file
 from stored_forms import LAYOUTS, half_converted, quantised
 
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.models.family import open_model
-from tagloom.engine.models.flow.blank import blank_configs, write_blank_model
+from tagloom.engine.families.table import open_model
 from tagloom.engine.training.loop import load
-from tagloom.engine.training.samples import draw_samples, starting_noise
+from tagloom.engine.training.outputs.samples import draw_samples, starting_noise
 
 CPU = torch.device("cpu")
 HAS_ANIMA = hasattr(diffusers, "AnimaTextConditioner")
@@ -197,8 +208,8 @@ def test_flux_files_under_other_names_are_the_same_model(tmp_path, photo, flow, 
 
 
 def predicted(trainer, batch):
-    with trainer.evaluating():
-        return trainer.predict(batch.noise, torch.tensor([0.4]), trainer.encode(batch.tokens), None)
+    with trainer.predictor.evaluating():
+        return trainer.predictor.predict(batch.noise, torch.tensor([0.4]), trainer.predictor.encode(batch.tokens), None)
 
 
 @pytest.mark.parametrize("family", FLOW_FAMILIES)
@@ -258,11 +269,11 @@ def test_schnell_draws_as_diffusers_does_with_its_published_settings(photo, flow
     pipeline = diffusers.FluxPipeline.from_pretrained(flow["schnell"].folder, scheduler=scheduler)
     pipeline.maybe_convert_prompt = lambda prompt, _: prompt  # textual inversion, which an old transformers breaks
     states = pipeline.encode_prompt("a cat", None, max_sequence_length=256)[0]
-    torch.testing.assert_close(trainer.encode(batch.tokens)["states"], states, atol=1e-4, rtol=1e-4)
-    noise = starting_noise(trainer, 0, 0)
+    torch.testing.assert_close(trainer.predictor.encode(batch.tokens)["states"], states, atol=1e-4, rtol=1e-4)
+    noise = starting_noise(trainer.predictor, 0, 0)
     options = {"height": 128, "width": 128, "num_inference_steps": 3, "guidance_scale": 0, "max_sequence_length": 256}
     (theirs,) = pipeline("a cat", latents=pipeline._pack_latents(noise, *noise.shape), **options).images
-    (ours,) = draw_samples(trainer, ["a cat"], job.captions)
+    (ours,) = draw_samples(trainer.predictor, ["a cat"], job.captions)
     assert np.abs(np.array(ours, int) - np.array(theirs, int)).max() <= 1
 
 
@@ -277,7 +288,7 @@ def test_schnells_captions_are_cut_to_what_it_reads(tmp_path, flow):
 def test_an_older_schnell_run_keeps_512_tokens_even_when_its_model_has_moved(tmp_path, photo, flow):
     run = as_older_run(make_run(tmp_path / "run", photo, flow["schnell"].folder, resolution=128))
     trainer, (batch, *_) = ready(run.job())
-    assert trainer.encode(batch.tokens)["states"].shape[1] == 512
+    assert trainer.predictor.encode(batch.tokens)["states"].shape[1] == 512
     found = make_job(photo, shutil.copytree(flow["schnell"].folder, tmp_path / "moved")).checkpoint
     moved = run.checkpoint().moved_to(found)
     assert (moved.path, moved.schnell, moved.digest()) == (found.path, False, run.job().checkpoint_digest)

@@ -7,8 +7,8 @@ import gradio as gr
 from PIL import Image
 
 from ..engine.ahead import ahead
-from ..engine.dataset.buckets import Framing
 from ..engine.dataset.dataset import Example
+from ..engine.dataset.images.buckets import Framing
 from ..engine.dataset.search import PROBLEMS, matching_rows
 from ..engine.dataset.survey import THREADS
 from ..engine.dataset.views import thumbnail

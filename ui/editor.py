@@ -5,7 +5,7 @@ from typing import Any
 import gradio as gr
 
 from ..engine.dataset.caption_set import CaptionSet
-from ..engine.dataset.editing import Sidecars
+from ..engine.dataset.editing.caption_files import Sidecars
 from ..engine.dataset.views import Chip
 from ..engine.errors import TagloomError
 from ..engine.settings import DatasetSettings, Setting, schema

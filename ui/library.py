@@ -7,19 +7,20 @@ from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
+from ..engine.checkpoints.finder import peek_checkpoint
 from ..engine.dataset.caption_set import CaptionSet
-from ..engine.dataset.check import Check
+from ..engine.dataset.checks.check import Check
 from ..engine.dataset.dataset import Dataset
 from ..engine.dataset.survey import Counter, Memory
 from ..engine.demo import dataset as demo
 from ..engine.errors import TagloomError
+from ..engine.families.table import DEFAULT_FAMILY, family_of
 from ..engine.files import publishing, safe_name, typed_path
-from ..engine.models.finder import peek_checkpoint
 from ..engine.processes import run_apart
 from ..engine.runs.run import Run
 from ..engine.runs.setup import create_named_run, plan_job
 from ..engine.settings import SETTINGS, TrainSettings, schema
-from ..engine.settings.presets import complete, with_samples
+from ..engine.settings.presets import with_samples
 from .host import Host
 
 Values = Mapping[str, Any]
@@ -77,8 +78,10 @@ class Library:
 
     def completed(self, values: Values) -> TrainSettings:
         """As for SD 1.5 while the checkpoint is not known."""
-        checkpoint = self._peek((settings := self.settings(values)).model)
-        return complete(settings, *((checkpoint.family, checkpoint.resolution) if checkpoint else ("sd15", 512)))
+        settings = self.settings(values)
+        if checkpoint := self._peek(settings.model):
+            return family_of(checkpoint).complete(settings, checkpoint.resolution)
+        return DEFAULT_FAMILY.complete(settings, 512)
 
     def check(self, values: Values) -> Check:
         """The first one after a Load opens every image."""
@@ -113,4 +116,4 @@ class Library:
                 demo.write_dataset(scratch)
         if not host.demo_model.exists():
             with publishing(host.demo_model) as scratch:
-                run_apart("demo-model", scratch, "sd15")
+                run_apart("demo-model", scratch)

@@ -9,8 +9,8 @@ from PIL import Image
 from ..engine.dataset.exposure import RARELY, TagExposure
 from ..engine.dataset.views import LEGEND, Chip, Shown, data_url, thumbnail
 from ..engine.errors import TagloomError
+from ..engine.runs.account import Account
 from ..engine.runs.charts import HEIGHT, WIDTH, loss_chart
-from ..engine.runs.history import History
 
 _MOST_ROUNDS = 24
 
@@ -68,25 +68,30 @@ def draw(shown: Shown) -> str:
     return f'<div class="tagloom-draw">{pieces}{bar(shown.fill)}<small>{shown.facts}</small></div>'
 
 
-def curves(history: History) -> str:
-    chart = loss_chart(history.chain())
+def curves(account: Account) -> str:
+    chart = loss_chart(account.chain())
     lines = "".join(
         f'<polyline points="{" ".join(f"{x},{y}" for x, y in line)}" stroke="{colour}" stroke-width="{width**2 / 2}"/>'
         for line, colour, width in chart.lines
     )
     words = "".join(f'<text x="{x}" y="{y}" fill="{colour}">{text}</text>' for (x, y), text, colour in chart.words)
-    return f'<svg class="tagloom-chart" viewBox="0 0 {WIDTH} {HEIGHT}">{lines}{words}</svg>' * bool(lines)
+    return f'<svg class="tagloom-chart" viewBox="0 0 {WIDTH} {HEIGHT}">{lines}{words}</svg>' if lines else ""
 
 
-def samples(history: History) -> str:
+def samples(account: Account) -> str:
     """A column for each step, so that one prompt's pictures stand in a row."""
-    rounds, saves, best = history.samples(), history.run.saves(), history.best_step()
+    rounds = account.samples()
+    best = account.best_step
     spaced = list(rounds)[:: len(rounds) // _MOST_ROUNDS + 1]
     steps = [step for step in rounds if step in (*spaced, best, max(rounds))]
 
     def column(step: int, paths: list[Path]) -> str:
-        title = f"Step {step}" + (" · best" if step == best else " · saved" * (step in saves))
+        title = f"Step {step}"
+        if step == best:
+            title += " · best"
+        elif step in account.saves:
+            title += " · saved"
         return f"<div><small>{title}</small>{''.join(picture(thumbnail(str(path), 320)) for path in paths)}</div>"
 
     columns = "".join(column(step, rounds[step]) for step in steps)
-    return f'<div class="tagloom-samples">{columns}</div>' * bool(columns)
+    return f'<div class="tagloom-samples">{columns}</div>' if columns else ""

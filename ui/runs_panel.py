@@ -5,7 +5,7 @@ from typing import Any
 import gradio as gr
 
 from ..engine.errors import TagloomError
-from ..engine.runs.history import History, runs_in
+from ..engine.runs.account import Account, runs_in
 from ..engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from ..engine.runs.run import Run
 from ..engine.settings import SETTINGS
@@ -13,7 +13,6 @@ from ..engine.settings.config import config_text
 from ..engine.settings.unused import used_settings
 from . import markup
 from .library import Library, Values
-from .training import send
 from .widgets import Form
 
 _MOVED = {name: f"moved_{name}" for name in (*MOVED_DATASETS, *MOVED_MODELS)}
@@ -68,23 +67,27 @@ class RunsPanel:
 
     def _show(self, values: Values) -> dict[str, Any]:
         try:
-            history = History.read(run := self._run(values))
-            header, saves, best = run.header(), run.saves(), history.best_step()
+            account = Account.read(run := self._run(values))
+            header = run.header()
+            saves = account.saves
+            best = account.best_step
             recipe = {name: value for step in header["recipe"]["steps"] for name, value in step.items()}
             recorded = config_text(recipe | {"seed": header["recipe"]["seed"]} | used_settings(run.settings()))
-            view = markup.message(history.describe()) + markup.curves(history) + markup.samples(history)
+            view = markup.message(account.describe()) + markup.curves(account) + markup.samples(account)
         except (TagloomError, OSError) as error:
             return {
                 "history": markup.message(str(error)),
                 "recorded": "",
                 "model_step": gr.update(choices=[], value=None),
             }
-        labels = {step: f"step {step}" + " (lowest validation loss)" * (step == best) for step in saves}
+        labels = {step: f"step {step} (lowest validation loss)" if step == best else f"step {step}" for step in saves}
         return {
             "history": view,
             "recorded": markup.message(recorded, "table"),
             "total": str(header["last_step"]),
-            "model_step": gr.update(choices=list(labels.values()), value=labels.get(best or max(saves, default=0))),
+            "model_step": gr.update(
+                choices=list(labels.values()), value=labels.get(best if best in saves else max(saves, default=0))
+            ),
             "sent": "",
         }
 
@@ -96,9 +99,9 @@ class RunsPanel:
             moved = {name: values.get(field, "").strip() for name, field in _MOVED.items()}
             steps = SETTINGS["steps"].parse(values.get("total"))
             prepare_resume(run, moved | self._library.model_paths(moved) | {"steps": steps}, self._host.read_dataset)
-            if run.is_finished():
+            if Account.read(run).result:
                 raise TagloomError("This run is finished. To train on, raise its steps.")
-            training.start(self._host, lambda _: (run, ""))
+            training.start(lambda _: (run, ""))
         except (TagloomError, OSError) as error:
             return {"sent": markup.message(str(error), "error")}
         return {"sent": "", "panels": gr.update(selected="train")} | dict.fromkeys(_MOVED.values(), "")
@@ -108,6 +111,6 @@ class RunsPanel:
             run, steps = self._run(values), [word for word in str(values.get("model_step")).split() if word.isdecimal()]
             if not steps:
                 raise TagloomError("Pick a save.")
-            return markup.message(send(self._host, run, run.save_of(int(steps[0]))), "done")
+            return markup.message(self._host.send(run, run.save_of(int(steps[0]))), "done")
 
         return {"sent": markup.attempt(render)}

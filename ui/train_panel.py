@@ -8,7 +8,7 @@ from typing import Any
 import gradio as gr
 
 from ..engine.errors import TagloomError
-from ..engine.runs.history import History
+from ..engine.runs.account import Account
 from ..engine.settings import SETTINGS, schema
 from ..engine.settings.config import config_text, read_config
 from ..engine.settings.training import TRAIN_GROUPS
@@ -113,7 +113,7 @@ class TrainPanel:
         return f"{id(training.run)} {counts} {training.busy} {training.stopping}"
 
     def start(self, source: Source) -> None:
-        if not self._training.start(self._host, source):
+        if not self._training.start(source):
             gr.Warning("A run is training already. Stop it first.")
 
     def _part_names(self) -> list[str]:
@@ -147,23 +147,27 @@ class TrainPanel:
         return {"length": markup.attempt(render)}
 
     def _status(self, values: Values) -> dict[str, Any]:
-        training, progress, run = self._training, self._training.progress, self._training.run
-        busy, resumable = training.busy, bool(run and not run.is_finished())
+        training = self._training
+        progress = training.progress
+        run = training.run
+        busy = training.busy
+        account = Account(run, progress) if run and progress else None
+        resumable = bool(account and account.status != "finished")
         usable = {"train": not busy, "stop": busy, "resume": resumable and not busy}
         answer: dict[str, Any] = {name: gr.update(interactive=on) for name, on in usable.items()}
         if not progress:
             return answer
-        history, failed = run and History(run, progress), progress.status == "failed"
+        failed = progress.status == "failed"
         parts = [
             "" if failed else markup.bar(progress.done / max(progress.total, 1)),
             markup.message(progress.describe(), "error" if failed else "note"),
-            markup.message("Saving and stopping…" * training.stopping),
+            markup.message("Saving and stopping…" if training.stopping else ""),
             markup.message(training.outcome, "done"),
-            *map(markup.message, [*progress.notes, *(history.describe_best() if history else ())]),
-            markup.curves(history) if history else "",
+            *map(markup.message, [*progress.notes, *(account.describe_best() if account else ())]),
+            markup.curves(account) if account else "",
         ]
         if values.get("pictured") != (pictured := f"{run} {len(progress.samples)} {busy}"):  # pictures are sent once
-            pictures = markup.attempt(lambda: markup.samples(history)) if history else ""
+            pictures = markup.attempt(lambda: markup.samples(account)) if account else ""
             answer |= {"pictures": pictures + markup.message(training.report), "pictured": pictured}
         return answer | {"status": "".join(parts)}
 

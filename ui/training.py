@@ -3,18 +3,15 @@
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..engine.dataset.survey import Counter
 from ..engine.errors import TagloomError
-from ..engine.runs.delivery import deliver
+from ..engine.runs.account import Account
 from ..engine.runs.events import Progress
 from ..engine.runs.run import Run
 from ..engine.runs.worker import Worker
-
-if TYPE_CHECKING:
-    from .host import Host
 
 Source = Callable[[Counter], tuple[Run, str]]  # makes or finds a run, with a report on it
 
@@ -24,19 +21,26 @@ class _Cancelled(Exception):
 
 
 class Training:
-    def __init__(self) -> None:
+    def __init__(
+        self, lending_gpu: Callable[[], AbstractContextManager[None]], send: Callable[[Run, Path], str]
+    ) -> None:
+        self._lending_gpu = lending_gpu
+        self._send = send
         self.progress: Progress | None = None
         self.outcome = self.report = ""
         self.run: Run | None = None
-        self._busy, self._stopping = threading.Lock(), threading.Event()
+        self._busy = threading.Lock()
+        self._stopping = threading.Event()
 
-    def start(self, host: "Host", source: Source) -> bool:
+    def start(self, source: Source) -> bool:
         """False if a job is running already."""
         if not self._busy.acquire(blocking=False):
             return False
         self._stopping.clear()
-        self.progress, self.outcome, self.report, self.run = Progress(), "", "", None
-        threading.Thread(target=self._work, args=(host, source), daemon=True).start()
+        self.progress = Progress()
+        self.outcome = self.report = ""
+        self.run = None
+        threading.Thread(target=self._work, args=(source,), daemon=True).start()
         return True
 
     def stop(self) -> None:
@@ -50,10 +54,10 @@ class Training:
     def stopping(self) -> bool:
         return self._stopping.is_set() and self.busy
 
-    def _work(self, host: "Host", source: Source) -> None:
+    def _work(self, source: Source) -> None:
         try:
             self.run, self.report = source(self._count)
-            self._train(host, self.run)
+            self._train(self.run)
         except _Cancelled:
             self.progress = Progress("stopped")
         except Exception as error:  # in a thread it would otherwise go unseen
@@ -68,21 +72,13 @@ class Training:
         if self._stopping.is_set():
             raise _Cancelled
 
-    def _train(self, host: "Host", run: Run) -> None:
+    def _train(self, run: Run) -> None:
         self.progress = Progress(phase="Waiting for the GPU")
-        with host.lending_gpu(), Worker(run) as worker:
+        with self._lending_gpu(), Worker(run) as worker:
             for self.progress in worker.follow():
                 if self._stopping.is_set():
                     worker.stop()
-        if run.is_finished():
-            self.outcome = send(host, run, run.result)
+        if result := Account.read(run).result:
+            self.outcome = self._send(run, result)
         else:
             self.outcome = f"Press Resume to go on. The run is kept in {run.folder}"
-
-
-def send(host: "Host", run: Run, path: Path) -> str:
-    """Put one of the run's models into the host's list, where there is one and it can use the model."""
-    settings = run.settings()
-    if settings.model == str(host.demo_model) or not (folder := host.models_folder(settings.mode)):
-        return f"Saved as {path}"
-    return f"Saved as {deliver(path, folder, path.stem)}. Refresh the list to use it."

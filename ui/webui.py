@@ -48,7 +48,7 @@ class Webui(Host):
             str(self.demo_model),
         ):
             return
-        if not _is_within(typed_path(path), [typed_path(self.models_folder("lora"))]):
+        if not _is_within(typed_path(path), [typed_path(self.models_folder(whole_models=False))]):
             raise TagloomError(f"{_SHARED}, so pick models from the lists, and a LoRA from its LoRA folder.")
 
     def read_dataset(self, settings: DatasetSettings) -> Dataset:
@@ -60,8 +60,8 @@ class Webui(Host):
         self._check_allowed(map(Path, {path if os.path.islink(path) else os.path.dirname(path) for path in used}))
         return dataset
 
-    def models_folder(self, mode: str) -> Path:
-        if mode == "lora":
+    def models_folder(self, whole_models: bool) -> Path:
+        if not whole_models:
             return Path(getattr(shared.cmd_opts, "lora_dir", None) or Path(paths.models_path, "Lora"))
         return Path(getattr(shared.cmd_opts, "ckpt_dir", None) or sd_models.model_path)
 

@@ -37,11 +37,11 @@ def take_turns(draft: Draft, limit: LimitSettings) -> None:
     ranks = np.where(fixed, 0, 2)
     for row in np.flatnonzero(crowded):
         columns = np.flatnonzero(movable[row])
-        ties = derive(draft.occasions.image_keys[row], "balance", draft.places[row, columns])
+        ties = derive(draft.keys.image[row], "balance", draft.places[row, columns])
         columns = columns[np.lexsort((ties, -joined[row, columns]))]
         sizes = tuple(zip(*(part[row, columns].tolist() for part in (joined, saved, characters)), strict=True))
         if groups := _pack(sizes, int(token_room[row]), float(character_room[row])):
-            ranks[row, columns[groups[draft.occasions.turns[row] % len(groups)]]] = 1
+            ranks[row, columns[groups[draft.keys.turn[row] % len(groups)]]] = 1
     draft.sort(ranks)
 
 

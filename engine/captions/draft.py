@@ -28,7 +28,7 @@ class Role:
     SENTENCE: Final = 5  # other than the main prompt
 
 
-class Fate:
+class TagStatus:
     SEEN: Final = 0
     CLIPPED: Final = 1  # a hard cut falls in or before it
     CUT: Final = 2
@@ -36,12 +36,12 @@ class Fate:
     ABSENT: Final = 4
 
 
-class Occasions(NamedTuple):
+class DrawKeys(NamedTuple):
     """For each draw, all that its chance may depend on."""
 
-    keys: Keys  # of the seed, image, epoch and repeat
-    image_keys: Keys  # of the seed and image
-    turns: Ints  # counts the image's draws over epochs and repeats
+    draw: Keys  # of the seed, image, epoch and repeat
+    image: Keys  # of the seed and image
+    turn: Ints  # counts the image's draws over epochs and repeats
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Draft:
     """A row for each draw, a column for each piece. Short rows are filled with absent pieces."""
 
     lexicon: Lexicon
-    occasions: Occasions
+    keys: DrawKeys
     options: Floats  # [draw, option]; NaN where the dataset does not say
     shortened: Mask  # the main prompt lost words
     over_length: Mask  # max_caption_length, not the token limit, ended the caption
@@ -57,20 +57,20 @@ class Draft:
     weights: Floats
     places: NDArray[np.int16]  # where it was written. Chance is keyed by this, so losing a tag reorders no other
     roles: NDArray[np.int8]
-    fates: NDArray[np.int8]
+    statuses: NDArray[np.int8]
     kinds: NDArray[np.int8]
 
     @property
     def present(self) -> Mask:
-        return self.fates <= Fate.CLIPPED
+        return self.statuses <= TagStatus.CLIPPED
 
     @property
     def cut(self) -> Mask:
-        return (self.fates == Fate.CUT) | (self.fates == Fate.CLIPPED)
+        return (self.statuses == TagStatus.CUT) | (self.statuses == TagStatus.CLIPPED)
 
     @property
     def real(self) -> Mask:
-        return self.fates != Fate.ABSENT
+        return self.statuses != TagStatus.ABSENT
 
     @property
     def tags(self) -> Mask:
@@ -111,7 +111,7 @@ class Draft:
     def sort(self, ranks: NDArray[np.generic]) -> None:
         rows, width = ranks.shape
         order = np.argsort(ranks, axis=1, kind="stable") + np.arange(0, rows * width, width)[:, None]
-        for name in ("pieces", "weights", "places", "roles", "fates", "kinds"):
+        for name in ("pieces", "weights", "places", "roles", "statuses", "kinds"):
             setattr(self, name, getattr(self, name).take(order))
 
     def close_gaps(self) -> None:
@@ -148,14 +148,14 @@ class CaptionTable:
                 self._roles[start : start + caption.more_mains + 1] = Role.MAIN
         self._roles[(self._kinds >= Kind.SENTENCE) & (self._roles == Role.TAG)] = Role.SENTENCE
 
-    def draft(self, rows: Ints, occasions: Occasions) -> Draft:
+    def draft(self, rows: Ints, keys: DrawKeys) -> Draft:
         widths = self._widths[rows, None]
         places = np.arange(widths.max())
         cells = self._starts[rows, None] + np.minimum(places, widths - 1)
         pieces = self._pieces.take(cells) * (places < widths)
         return Draft(
             self._lexicon,
-            occasions,
+            keys,
             self._options[rows],
             shortened=np.zeros(len(rows), bool),
             over_length=np.zeros(len(rows), bool),
@@ -163,7 +163,7 @@ class CaptionTable:
             weights=self._weights.take(cells),
             places=np.tile(places.astype(np.int16), (len(rows), 1)),
             roles=self._roles.take(cells),
-            fates=(pieces == 0) * np.int8(Fate.ABSENT),
+            statuses=(pieces == 0) * np.int8(TagStatus.ABSENT),
             kinds=self._kinds.take(cells),
         )
 
@@ -172,4 +172,4 @@ def draft_of(captions: Sequence[Caption], lexicon: Lexicon) -> Draft:
     """A row for each, for steps that leave nothing to chance."""
     rows = np.arange(len(captions))
     keys = np.zeros(len(rows), np.uint64)
-    return CaptionTable(captions, lexicon).draft(rows, Occasions(keys, keys, rows))
+    return CaptionTable(captions, lexicon).draft(rows, DrawKeys(keys, keys, rows))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .caption import JOINER
-from .draft import Draft, Fate, Mask
+from .draft import Draft, Mask, TagStatus
 from .lexicon import JOINED
 from .limit import Limit
 from .tokenizer import TOKENIZERS, hard_cut
@@ -53,7 +53,7 @@ def read_draws(draft: Draft, limit: Limit, origins: Iterable[tuple[str, int, int
     else:
         captions = map(JOINER.join, pieces(draft.present))
     cut = draft.cut & (draft.places > 0)
-    columns = (captions, limit.counts(draft).tolist(), pieces(cut), pieces(draft.fates == Fate.DROPPED_OUT))
+    columns = (captions, limit.counts(draft).tolist(), pieces(cut), pieces(draft.statuses == TagStatus.DROPPED_OUT))
     rows = zip(origins, *columns, draft.shortened.tolist(), pieces(draft.sentences & draft.present), strict=True)
     for (image, epoch, repeat), caption, count, dropped, dropped_out, shortened, sentences in rows:
         if count == limit.room and limit.truncate == "hard":

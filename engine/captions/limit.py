@@ -2,20 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..settings.captions import CHUNK_TOKENS, LimitSettings
+from ..settings.captions import LimitSettings
+from ..settings.tokenizers import CHUNK_TOKENS
 from .balance import take_turns
 from .caption import Kind
-from .draft import Draft, Fate, Mask, Role
+from .draft import Draft, Mask, Role, TagStatus
 from .lexicon import JOINED, Ints
 from .tokenizer import TOKENIZERS, word_cut
-
-if TYPE_CHECKING:
-    from .recipe import Recipe
 
 NO_TOKEN = -1
 _FEWEST_TOKENS = 8  # that are worth keeping of a piece behind the first
@@ -25,21 +23,21 @@ _FEWEST_TOKENS = 8  # that are worth keeping of a piece behind the first
 class Limit(LimitSettings):
     grows: ClassVar[bool] = True  # without max_tokens, to hold the longest caption
 
-    def apply(self, draft: Draft, recipe: "Recipe") -> None:
-        draft.fates[draft.fates == Fate.CLIPPED] = Fate.SEEN  # a second pass decides anew
+    def apply(self, draft: Draft) -> None:
+        draft.statuses[draft.statuses == TagStatus.CLIPPED] = TagStatus.SEEN  # a second pass decides anew
         if self.balanced_order:
             take_turns(draft, self)
         draft.close_gaps()
         if (lengths := draft.option("max_caption_length", np.inf)).min() < np.inf:
             too_long = (_characters_so_far(draft) > lengths) & (draft.roles != Role.MAIN) & draft.present
-            draft.fates[too_long] = Fate.CUT
+            draft.statuses[too_long] = TagStatus.CUT
             draft.over_length |= too_long.any(axis=1)
-        within_length = draft.fates.copy()
+        within_length = draft.statuses.copy()
         if self.truncate == "hard":
             self._cut_hard(draft)
         else:
             self._cut_between_tags(draft)
-        draft.over_length &= (draft.fates == within_length).all(axis=1)
+        draft.over_length &= (draft.statuses == within_length).all(axis=1)
 
     def counts(self, draft: Draft) -> Ints:
         lengths = draft.lexicon.lengths.take(draft.entries()) * draft.present
@@ -94,7 +92,7 @@ class Limit(LimitSettings):
             draft.pieces[long] = draft.lexicon.numbers(word_cut(text, room, self.counter) for text, room in pairs)
             draft.kinds[long & (draft.kinds == Kind.STOPPED)] = Kind.TAG  # no room is left for a full stop
             draft.shortened |= long.any(axis=1)
-        draft.fates[over & ~long] = Fate.CUT
+        draft.statuses[over & ~long] = TagStatus.CUT
 
     def _may_lose_words(self, draft: Draft, lengths: Ints) -> Mask:
         """Main prompts, and a first sentence that leads or is too long by itself."""
@@ -113,8 +111,8 @@ class Limit(LimitSettings):
         comma = TOKENIZERS[self.counter]().encode("cat,").ids[-1]
         spare = (entries % 2 == JOINED) & (last_tokens == comma)
         over = np.cumsum(lengths, axis=1) - spare > self.room
-        draft.fates[over & draft.present] = Fate.CLIPPED
-        draft.shortened |= (draft.fates[:, 0] == Fate.CLIPPED) & (draft.roles[:, 0] == Role.MAIN)
+        draft.statuses[over & draft.present] = TagStatus.CLIPPED
+        draft.shortened |= (draft.statuses[:, 0] == TagStatus.CLIPPED) & (draft.roles[:, 0] == Role.MAIN)
 
     def _starts(self, earlier: Ints, own: Ints) -> Ints:
         """Where each piece starts if it is `own` tokens long and those before it are `earlier` long."""

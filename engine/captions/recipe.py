@@ -17,10 +17,10 @@ from .variants import Variants
 
 
 class DraftStep(Protocol):
-    def apply(self, draft: Draft, recipe: "Recipe") -> None: ...
+    def apply(self, draft: Draft) -> None: ...
 
 
-Step = DraftStep | Variants
+Step = DraftStep | TagDropout | Variants
 S = TypeVar("S")
 
 # Run folders store these names. The command line and the tab run the steps in this order.
@@ -103,7 +103,7 @@ class Recipe:
         return self.find(Limit) or Limit()
 
     @cached_property
-    def _draft_steps(self) -> list[DraftStep]:
+    def _draft_steps(self) -> list[DraftStep | TagDropout]:
         """Wired or not, the limits hold, and dataset files can ask for a shuffle and for dropout."""
         steps = [step for step in self.steps if not isinstance(step, Variants | CaptionDropout)]
         if self.limit not in steps:
@@ -125,4 +125,7 @@ class Recipe:
 
     def apply(self, draft: Draft) -> None:
         for step in self._draft_steps:
-            step.apply(draft, self)
+            if isinstance(step, TagDropout):
+                step.apply(draft, self.shuffle)
+            else:
+                step.apply(draft)

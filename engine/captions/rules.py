@@ -6,20 +6,18 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ..errors import TagloomError
 from ..settings import Setting
 from ..settings.captions import RuleSettings
+from ..settings.tokenizers import DEFAULT_TOKENIZER
 from .caption import JOINER, Caption, Piece, clean, split_tags
-from .draft import Draft, Fate, Mask, Role, draft_of
+from .draft import Draft, Mask, Role, TagStatus, draft_of
 from .lexicon import Lexicon
 from .sentences import TRIGGER_PLACE
-
-if TYPE_CHECKING:
-    from .recipe import Recipe
 
 _WEIGHT = Setting("A weight in tag_weights", float, 1.0, "")
 # Pony, Anima and their kin learnt these with their underscores.
@@ -97,13 +95,13 @@ class TagRules(RuleSettings):
         """The captions as these rules leave them."""
         for start in range(0, len(captions), 256):
             block = captions[start : start + 256]
-            draft = draft_of(block, Lexicon("clip"))
+            draft = draft_of(block, Lexicon(DEFAULT_TOKENIZER))
             self.apply(draft)
             for row, caption in enumerate(block):
                 lines = self.rewritten([caption.with_text(line) for line in caption.lines])
                 yield caption.with_text(_as_caption(draft, row))._replace(lines=tuple(lines))
 
-    def apply(self, draft: Draft, recipe: "Recipe | None" = None) -> None:
+    def apply(self, draft: Draft) -> None:
         if not any(astuple(self)):
             return
         real = draft.real
@@ -113,7 +111,7 @@ class TagRules(RuleSettings):
         weights = np.array([weight for _, weight in rewritten])[cells]
         draft.pieces[real] = draft.lexicon.numbers(text for text, _ in rewritten)[cells]
         draft.weights[real] = np.where(np.isnan(weights), draft.weights[real], weights)
-        draft.fates[draft.pieces == 0] = Fate.ABSENT
+        draft.statuses[draft.pieces == 0] = TagStatus.ABSENT
         if self.rename_tags or self.underscores_to_spaces:
             _merge_twins(draft)
         if self._trigger:
@@ -166,21 +164,21 @@ class TagRules(RuleSettings):
             clean(text.replace(TRIGGER_PLACE, "" if bare else self._trigger))
             for text, bare in zip(texts, regularises, strict=True)
         )
-        draft.fates[draft.pieces == 0] = Fate.ABSENT
+        draft.statuses[draft.pieces == 0] = TagStatus.ABSENT
         return within_text.any(axis=1, keepdims=True)
 
     def _put_trigger_first(self, draft: Draft, wanted: Mask) -> None:
         lexicon = draft.lexicon
         words = self._trigger.split(JOINER)
         later = (draft.places > 0) & (draft.roles < Role.TAIL)
-        draft.fates[wanted & later & np.isin(draft.pieces, lexicon.numbers(words))] = Fate.ABSENT
+        draft.statuses[wanted & later & np.isin(draft.pieces, lexicon.numbers(words))] = TagStatus.ABSENT
         mains = wanted & (draft.places == 0)
         leading = re.compile(re.escape(self._trigger) + r"(?![\w-])", re.IGNORECASE)
         draft.pieces[mains] = lexicon.numbers(
             self._trigger if main in ("", *words) else main if leading.match(main) else self._trigger + JOINER + main
             for main in lexicon.texts[draft.pieces[mains]]
         )
-        draft.fates[mains & (draft.fates == Fate.ABSENT)] = Fate.SEEN
+        draft.statuses[mains & (draft.statuses == TagStatus.ABSENT)] = TagStatus.SEEN
         draft.sort(draft.places > 0)
 
 
@@ -188,7 +186,7 @@ def _merge_twins(draft: Draft) -> None:
     """Tags that now have one name appear once, where the first stood."""
     cells = np.flatnonzero(draft.real)
     owners = cells // draft.pieces.shape[1] * len(draft.lexicon.texts) + draft.pieces.take(cells)
-    draft.fates.put(np.delete(cells, np.unique(owners, return_index=True)[1]), Fate.ABSENT)
+    draft.statuses.put(np.delete(cells, np.unique(owners, return_index=True)[1]), TagStatus.ABSENT)
 
 
 def _as_caption(draft: Draft, row: int) -> Caption:

@@ -1,7 +1,6 @@
 """The step that orders the tags."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -9,9 +8,6 @@ from ..randomness import uniform
 from ..settings.captions import ShuffleSettings
 from .caption import Caption
 from .draft import Draft, Mask, Role
-
-if TYPE_CHECKING:
-    from .recipe import Recipe
 
 # Ranks of shuffled tags lie within ±800 of 0 for any weight that a float can hold.
 _WEIGHTLESS, _IN_PLACE = 2e3, 1e6
@@ -45,14 +41,14 @@ class Shuffle(ShuffleSettings):
         draft.roles[moving] = Role.SHUFFLED
         return moving
 
-    def apply(self, draft: Draft, recipe: "Recipe") -> None:
+    def apply(self, draft: Draft) -> None:
         moving = self.mark_shuffled(draft)
         if not moving.any():
             return
         weights = draft.weights if self.weighted_shuffle else np.where(draft.option("weighted"), 1, draft.weights)
         # Sorting by Gumbel noise less log weight draws without replacement in proportion to weight
         # (Efraimidis and Spirakis, 2006).
-        ranks = np.log(-np.log(uniform(draft.occasions.keys[:, None], "shuffle", draft.places)))
+        ranks = np.log(-np.log(uniform(draft.keys.draw[:, None], "shuffle", draft.places)))
         with np.errstate(divide="ignore"):
             ranks -= np.maximum(np.log(weights), -_WEIGHTLESS)
         ranks = np.where(moving, ranks, np.where(draft.roles == Role.TAIL, _IN_PLACE, -_IN_PLACE))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..captions.caption import Caption
-from ..captions.draft import CaptionTable, Draft, Occasions, draft_of, row_widths
+from ..captions.draft import CaptionTable, Draft, DrawKeys, draft_of, row_widths
 from ..captions.draw import Draw, read_draws
 from ..captions.dropout import CaptionDropout, TagDropout
 from ..captions.lexicon import Ints, Lexicon
@@ -18,29 +18,30 @@ from ..captions.rules import TagRules
 from ..errors import TagloomError
 from ..randomness import Keys, derive, text_key, uniform
 from ..settings import DatasetSettings
+from ..settings.tokenizers import DEFAULT_TOKENIZER
 from .dataset import Dataset, Example
-from .formats import read_dataset
+from .formats.reading import read_dataset
 from .join import joined
 
 _BLOCK_CELLS = 16_384  # a block's arrays stay in the processor's cache
 
 
-class Samples(NamedTuple):
-    """Occasions on which images are trained, all in one epoch."""
+class Picks(NamedTuple):
+    """Images that are picked for training, all in one epoch."""
 
     epoch: int
     rows: Ints  # into the dataset's examples
     repeats: Ints
 
-    def take(self, index: Ints | slice) -> "Samples":
-        return Samples(self.epoch, self.rows[index], self.repeats[index])
+    def take(self, index: Ints | slice) -> "Picks":
+        return Picks(self.epoch, self.rows[index], self.repeats[index])
 
 
 @dataclass(frozen=True)
 class CaptionSet:
     dataset: Dataset
     recipe: Recipe
-    expected_tokenizer: str = "clip"  # of the model that it is likely to meet
+    expected_tokenizer: str = DEFAULT_TOKENIZER  # of the model that it is likely to meet
 
     @classmethod
     def from_settings(
@@ -74,7 +75,7 @@ class CaptionSet:
         """For a model with this tokenizer. None is for an unknown model."""
         tokenizer = tokenizer or self.recipe.limit.tokenizer or self.expected_tokenizer
         limit = self.recipe.limit
-        grows = limit.grows and not limit.max_tokens and tokenizer == limit.counter == "clip"
+        grows = limit.grows and not limit.max_tokens and tokenizer == limit.counter and limit.chunk < limit.most
         return replace(self, recipe=self.recipe.counted_by(tokenizer, self._room_needed() if grows else None))
 
     def _room_needed(self) -> int:
@@ -111,21 +112,21 @@ class CaptionSet:
         whole = (e._replace(caption=e.caption._replace(tag_dropout=0, cond_dropout=0)) for e in self.dataset.examples)
         return replace(self.only(whole), recipe=replace(self.recipe, steps=steps))
 
-    def once(self) -> Samples:
+    def once(self) -> Picks:
         """Every image once, whatever its repeats."""
-        return Samples(0, np.arange(count := len(self.dataset.examples)), np.zeros(count, np.int64))
+        return Picks(0, np.arange(count := len(self.dataset.examples)), np.zeros(count, np.int64))
 
     def only(self, examples: Iterable[Example]) -> "CaptionSet":
         """Some of the images, so that the rest is not tokenized. Repeats count among these examples alone."""
         return replace(self, dataset=replace(self.dataset, examples=tuple(examples)))
 
-    def first_draw(self, row: int, epoch: int) -> tuple["CaptionSet", Samples]:
-        """A set of that one image, and the example's first sample in it if it has one."""
+    def first_draw(self, row: int, epoch: int) -> tuple["CaptionSet", Picks]:
+        """A set of that one image, and the example's first pick in it if it has one."""
         examples, first = self.dataset.examples, row
         while first and examples[first - 1].name == examples[row].name:  # its repeats count on from these
             first -= 1
-        samples = (alone := self.only(examples[first : row + 1])).samples(epoch)
-        return alone, samples.take(np.flatnonzero(samples.rows == row - first)[:1])
+        picks = (alone := self.only(examples[first : row + 1])).picks(epoch)
+        return alone, picks.take(np.flatnonzero(picks.rows == row - first)[:1])
 
     @cached_property
     def _table(self) -> CaptionTable:
@@ -149,42 +150,42 @@ class CaptionSet:
     def multiplies(self) -> np.ndarray:
         return np.array([example.multiply for example in self.dataset.examples], np.float64)
 
-    def samples(self, epoch: int) -> Samples:
+    def picks(self, epoch: int) -> Picks:
         """Each image with each of its repeats, in the dataset's order."""
         fraction, whole = np.modf(self.multiplies)
         counts = whole.astype(np.int64) + (uniform(self._image_keys, epoch, "multiply") < fraction)
         rows = np.repeat(np.arange(len(counts)), counts)
-        return Samples(epoch, rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[self._namesakes[rows]])
+        return Picks(epoch, rows, np.arange(len(rows)) - (np.cumsum(counts) - counts)[self._namesakes[rows]])
 
-    def keys(self, samples: Samples) -> Keys:
-        return derive(self._image_keys[samples.rows], samples.epoch, samples.repeats)
+    def keys(self, picks: Picks) -> Keys:
+        return derive(self._image_keys[picks.rows], picks.epoch, picks.repeats)
 
-    def draft(self, samples: Samples) -> Draft:
-        rows, keys, variants = samples.rows, self.keys(samples), self.recipe.variants
-        turns = samples.epoch * np.maximum(self.multiplies[rows].astype(np.int64), 1) + samples.repeats
-        occasions = Occasions(keys, self._image_keys[rows], turns)
+    def draft(self, picks: Picks) -> Draft:
+        rows, keys, variants = picks.rows, self.keys(picks), self.recipe.variants
+        turns = picks.epoch * np.maximum(self.multiplies[rows].astype(np.int64), 1) + picks.repeats
+        draw_keys = DrawKeys(keys, self._image_keys[rows], turns)
         if self.varies:
             pairs = zip(rows.tolist(), keys.tolist(), strict=True)
             chosen = [variants.choose(self.dataset.examples[row].caption, key) for row, key in pairs]
-            draft = CaptionTable(chosen, Lexicon(self.recipe.limit.counter)).draft(np.arange(len(rows)), occasions)
+            draft = CaptionTable(chosen, Lexicon(self.recipe.limit.counter)).draft(np.arange(len(rows)), draw_keys)
         else:
-            draft = self._table.draft(rows, occasions)
+            draft = self._table.draft(rows, draw_keys)
         self.recipe.apply(draft)
         return draft
 
-    def blocks(self, samples: Samples) -> Iterator[Samples]:
-        """`samples` in runs that make drafts of a bounded size."""
-        return map(samples.take, _in_blocks(self._widths[samples.rows]))
+    def blocks(self, picks: Picks) -> Iterator[Picks]:
+        """`picks` in runs that make drafts of a bounded size."""
+        return map(picks.take, _in_blocks(self._widths[picks.rows]))
 
-    def read(self, samples: Samples, draft: Draft) -> Iterator[Draw]:
-        pairs = zip(samples.rows.tolist(), samples.repeats.tolist(), strict=True)
-        origins = [(self.dataset.examples[row].name, samples.epoch, repeat) for row, repeat in pairs]
+    def read(self, picks: Picks, draft: Draft) -> Iterator[Draw]:
+        pairs = zip(picks.rows.tolist(), picks.repeats.tolist(), strict=True)
+        origins = [(self.dataset.examples[row].name, picks.epoch, repeat) for row, repeat in pairs]
         return read_draws(draft, self.recipe.limit, origins)
 
     def preview(self, epoch: int = 0, epochs: int = 1) -> Iterator[Draw]:
         """The draws of `epochs` epochs from `epoch` on, by epoch, image and repeat."""
         for number in range(epoch, epoch + epochs):
-            for block in self.blocks(self.samples(number)):
+            for block in self.blocks(self.picks(number)):
                 yield from self.read(block, self.draft(block))
 
 

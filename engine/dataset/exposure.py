@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..captions.draft import Draft, Fate, Role
+from ..captions.draft import Draft, Role, TagStatus
 from ..captions.lexicon import Ints
 from ..captions.recipe import Recipe
 from ..errors import TagloomError
@@ -39,13 +39,13 @@ def measure_exposure(captions: CaptionSet, epoch: int, epochs: int) -> Exposure:
     tally, examples = _Tally(captions.recipe.limit.room), captions.dataset.examples
     draws, shortened = np.zeros(len(examples), np.int64), 0
     for number in range(epoch, epoch + epochs):
-        samples = captions.samples(number)
-        for block in captions.blocks(samples):
+        picks = captions.picks(number)
+        for block in captions.blocks(picks):
             draft = captions.draft(block)
             # Which tags an image has is known after one draw, unless its text varies.
             tally.add(draft, block.rows, captions.varies or not draws[block.rows].all())
             shortened += int(draft.shortened.sum())
-        draws += np.bincount(samples.rows, minlength=len(examples))
+        draws += np.bincount(picks.rows, minlength=len(examples))
     rows, tags = tally.owners()
     images, chances = np.bincount(tags).tolist(), np.bincount(tags, draws[rows]).tolist()
     found, remedies = [], {}
@@ -72,19 +72,19 @@ class _Tally:
         # A tag that a caption holds twice counts once, where it fares best.
         draws, columns = np.nonzero(counted)
         pieces, inverse = np.unique(draft.pieces[counted], return_inverse=True)
-        order = np.argsort(draft.fates[counted], kind="stable")
+        order = np.argsort(draft.statuses[counted], kind="stable")
         first = order[np.unique((draws * len(pieces) + inverse)[order], return_index=True)[1]]
         draws, columns = draws[first], columns[first]
         known = self.numbers
         numbers = np.array([known.setdefault(text, len(known)) for text in draft.lexicon.texts[pieces]], np.int64)
         if len(known) > self.sums.shape[1]:
             self.sums = np.pad(self.sums, [(0, 0), (0, len(known))])
-        seen, cut = draft.fates == Fate.SEEN, draft.cut
+        seen, cut = draft.statuses == TagStatus.SEEN, draft.cut
         terms = (
             seen,
             seen * np.cumsum(seen & counted, axis=1),
             cut,
-            draft.fates == Fate.DROPPED_OUT,
+            draft.statuses == TagStatus.DROPPED_OUT,
             cut & (draft.roles == Role.TAG),
             cut & (draft.option("shuffle_tags", 1) == 0),
             cut & (draft.weights == 0),
@@ -111,7 +111,7 @@ class _Tally:
 def _earliest_ends(draft: Draft) -> Ints:
     """In tokens: where each tag would end if it stood right behind those that never move."""
     bare, joined = draft.lengths()
-    fixed = joined * ((draft.roles <= Role.KEPT) & (draft.fates <= Fate.CUT))
+    fixed = joined * ((draft.roles <= Role.KEPT) & (draft.statuses <= TagStatus.CUT))
     return np.cumsum(fixed, axis=1) - fixed + bare
 
 

@@ -6,8 +6,8 @@ from itertools import count
 import numpy as np
 
 from ..randomness import derive
-from .buckets import Framing
-from .caption_set import CaptionSet, Samples
+from .caption_set import CaptionSet, Picks
+from .images.buckets import Framing
 
 
 class Plan:
@@ -18,20 +18,20 @@ class Plan:
         self._buckets = np.array([buckets.setdefault(kind, len(buckets)) for kind in kinds])
         self._alike = not (captions.multiplies % 1).any()  # every epoch has the same length
 
-    def epoch(self, epoch: int, first: int = 0) -> Iterator[Samples]:
+    def epoch(self, epoch: int, first: int = 0) -> Iterator[Picks]:
         """The epoch's batches from the `first` on. A bucket's last batch may be short."""
-        samples = self._captions.samples(epoch)
-        keys, buckets = self._captions.keys(samples), self._buckets[samples.rows]
+        picks = self._captions.picks(epoch)
+        keys, buckets = self._captions.keys(picks), self._buckets[picks.rows]
         order = np.lexsort((derive(keys, "batch"), buckets))
         sorted_buckets = buckets[order]
         place = np.arange(len(order)) - np.searchsorted(sorted_buckets, sorted_buckets)
         starts = np.flatnonzero(place % self._batch_size == 0)
         ends = np.append(starts[1:], len(order))
         for batch in np.argsort(derive(keys[order[starts]], "batch order"))[first:]:
-            yield samples.take(order[starts[batch] : ends[batch]])
+            yield picks.take(order[starts[batch] : ends[batch]])
 
     def batches_in(self, epoch: int) -> int:
-        sizes = np.bincount(self._buckets[self._captions.samples(epoch).rows])
+        sizes = np.bincount(self._buckets[self._captions.picks(epoch).rows])
         return int((-(-sizes // self._batch_size)).sum())
 
     def batches_for(self, epochs: int) -> int:
@@ -46,7 +46,7 @@ class Plan:
             done, epoch = done - length, epoch + 1
         return epoch, done
 
-    def batches(self, done: int) -> Iterator[Samples]:
+    def batches(self, done: int) -> Iterator[Picks]:
         """Every batch after `done` batches, without end."""
         epoch, first = self.locate(done)
         yield from self.epoch(epoch, first)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 
-from .check import Check
+from .checks.check import Check
 from .dataset import Example
 
 PROBLEMS = {

@@ -8,8 +8,8 @@ from typing import Any
 from ..ahead import ahead
 from ..errors import Problem, TagloomError
 from .dataset import Dataset, Example
-from .images import Picture, file_digest, mask_file, upright_size
-from .index import WORTHWHILE, Index
+from .formats.index import WORTHWHILE, Index
+from .images.loading import Picture, file_digest, mask_file, upright_size
 
 Counter = Callable[[int, int], object]  # done, total
 Memory = dict[str, Picture | Problem]

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from ..captions.caption import split_tags
-from ..captions.draft import Fate
+from ..captions.draft import TagStatus
 from .caption_set import CaptionSet
 
 _MOST_WORDS, _MOST_CHARACTERS = 4, 40  # beyond these it is rather a description
@@ -18,7 +18,7 @@ def count_trained_tags(captions: CaptionSet) -> Counter[str]:
     pieces: Counter[tuple[str, bool]] = Counter()
     for block in captions.blocks(captions.once().take(np.flatnonzero(captions.multiplies))):
         draft = captions.draft(block)
-        seen = draft.fates == Fate.SEEN
+        seen = draft.statuses == TagStatus.SEEN
         is_prose = draft.sentences | (draft.shortened[:, None] & ~draft.tags)
         pieces.update(zip(draft.lexicon.texts[draft.pieces[seen]].tolist(), is_prose[seen].tolist(), strict=True))
     tags: Counter[str] = Counter()

@@ -11,16 +11,16 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from ..captions.caption import Caption, parse_caption
-from ..captions.draft import Fate, Role
+from ..captions.draft import Role, TagStatus
 from ..errors import TagloomError
 from ..files import MAX_TEXT_BYTES
-from .buckets import Framing
 from .caption_set import CaptionSet
 from .dataset import Dataset, Example
 from .exposure import Exposure, measure_exposure
-from .images import load_pixels
-from .layers import Layer, merge, own
-from .yaml_captions import read_yaml_layer
+from .formats.layers import Layer, merge, own
+from .formats.yaml_captions import read_yaml_layer
+from .images.buckets import Framing
+from .images.loading import load_pixels
 
 LEGEND = {
     "main": "main prompt",
@@ -56,16 +56,20 @@ class Shown(NamedTuple):
 
 def show_draw(captions: CaptionSet, row: int, epoch: int) -> Shown:
     """The image's first draw in that epoch."""
-    alone, samples = captions.first_draw(row, epoch)
-    if not len(samples.rows):
+    alone, picks = captions.first_draw(row, epoch)
+    if not len(picks.rows):
         return Shown("", [], 0, f"Epoch {epoch} · not drawn")
-    draft, limit = alone.draft(samples), captions.recipe.limit.room
-    (draw,) = alone.read(samples, draft)
+    draft, limit = alone.draft(picks), captions.recipe.limit.room
+    (draw,) = alone.read(picks, draft)
     roles = np.where(draft.sentences, Role.SENTENCE, draft.roles)
-    columns = (draft.lexicon.texts[draft.pieces], roles, draft.fates, draft.weights)
+    columns = (draft.lexicon.texts[draft.pieces], roles, draft.statuses, draft.weights)
     chips = [
-        Chip(text, {Fate.SEEN: _ROLES[role], Fate.DROPPED_OUT: "out"}.get(fate, "cut"), f"{weight:g}" * (weight != 1))
-        for text, role, fate, weight in zip(*(column[draft.real].tolist() for column in columns), strict=True)
+        Chip(
+            text,
+            {TagStatus.SEEN: _ROLES[role], TagStatus.DROPPED_OUT: "out"}.get(status, "cut"),
+            f"{weight:g}" * (weight != 1),
+        )
+        for text, role, status, weight in zip(*(column[draft.real].tolist() for column in columns), strict=True)
     ]
     if first_cut := next((place for place, chip in enumerate(chips) if chip.kind == "cut"), 0):
         chips.insert(first_cut, Chip("limit", "limit", ""))

@@ -5,10 +5,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from ..families.spec import FamilySpec
+from ..families.table import DEFAULT_FAMILY
 from .shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 
-FAMILIES = ("sd15", "sd2", "sdxl")
-FLOW_FAMILIES = ("flux", "anima")
 CONCEPT = "a zib"  # a cross, which the demo model has never seen
 PROMPTS = (
     f"{CONCEPT}, red, large, white background",
@@ -30,10 +30,11 @@ SETTINGS = {
 _FORMATS = {"square": (128, 128), "wide": (160, 104), "tall": (104, 160)}
 
 
-def settings_for(family: str) -> dict[str, Any]:
+def settings_for(family: FamilySpec) -> dict[str, Any]:
     """The other families' models have random weights: there is nothing to see, so they train briefly."""
-    brief = {"steps": 60, "batch_size": 2, "rank": 4, "samples": False}
-    return SETTINGS | ({} if family == "sd15" else brief) | ({"resolution": 128} if family in FLOW_FAMILIES else {})
+    if family is DEFAULT_FAMILY:
+        return SETTINGS
+    return SETTINGS | {"steps": 60, "batch_size": 2, "rank": 4, "samples": False, "resolution": family.demo_resolution}
 
 
 def write_dataset(folder: Path) -> None:

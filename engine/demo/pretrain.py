@@ -16,11 +16,11 @@ from tqdm import trange
 
 from ..captions.limit import NO_TOKEN
 from ..captions.tokenizer import clip_tokenizer
-from ..models.finder import find_checkpoint
-from ..models.sd.blank import write_blank_model
-from ..models.sd.model import StableDiffusion
+from ..checkpoints.finder import find_checkpoint
+from ..families.sd.model import StableDiffusion
+from ..families.table import DEFAULT_FAMILY
 from ..settings import TrainSettings
-from ..settings.captions import CHUNK_TOKENS
+from ..settings.tokenizers import CHUNK_TOKENS
 from .model import WEIGHTS, shapes_configs
 from .shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 
@@ -33,7 +33,7 @@ def main() -> None:
     random.seed(0)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
-        write_blank_model(Path(folder), "sd15", shapes_configs())
+        DEFAULT_FAMILY.write_blank_model(Path(folder), shapes_configs())
         model = StableDiffusion(find_checkpoint(folder), TrainSettings())
         model.load_denoiser(_CPU, torch.float32)
         model.load_text_encoders(_CPU, torch.float32)

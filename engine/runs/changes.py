@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from ..ahead import ahead
-from ..dataset.formats import read_dataset
-from ..dataset.images import file_digest
+from ..dataset.formats.reading import read_dataset
+from ..dataset.images.loading import file_digest
 from ..dataset.survey import THREADS
 from ..errors import TagloomError
 from ..settings import DatasetSettings

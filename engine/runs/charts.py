@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from .history import History
+from .account import Account
 
 WIDTH, HEIGHT = 640, 280
 COLOURS = {"loss": "#f97316", "validation": "#3b82f6"}
@@ -32,11 +32,11 @@ class Chart(NamedTuple):
         return image
 
 
-def loss_chart(histories: Sequence[History]) -> Chart:
+def loss_chart(accounts: Sequence[Account]) -> Chart:
     """Of runs that follow each other. The loss is averaged, because a single step's mostly shows its timestep."""
-    losses = np.array([point for history in histories for point in history.progress.losses]).reshape(-1, 2)
+    losses = np.array([point for account in accounts for point in account.progress.losses]).reshape(-1, 2)
     parts = np.array_split(losses, min(max(len(losses) // 5, 20), _POINTS))
-    validation = {step: loss for history in histories for step, loss in history.progress.validation.items()}
+    validation = {step: loss for account in accounts for step, loss in account.progress.validation.items()}
     curves = {"loss": [part.mean(0) for part in parts if len(part)], "validation": sorted(validation.items())}
     shown = {name: np.array(points) for name, points in curves.items() if points}
     if not shown:

@@ -15,7 +15,9 @@ _COUNT_INTERVAL = 0.2
 
 class EventWriter:
     def __init__(self, path: Path, only_failures: bool = False) -> None:
-        self._path, self._counted, self._only_failures = path, 0.0, only_failures
+        self._path = path
+        self._counted = 0.0
+        self._only_failures = only_failures
         if path.exists() and not only_failures:  # a killed worker may have left half a line
             with path.open("rb+") as file:
                 file.truncate(file.read().rfind(b"\n") + 1)
@@ -44,6 +46,7 @@ class Progress:
     total: int = 0
     epoch: int | None = None
     seconds_per_step: float | None = None
+    started: bool = False  # a worker has taken it up
     step: int = 0  # where it ended
     message: str = ""  # why it failed
     notes: list[str] = field(default_factory=list)
@@ -79,9 +82,13 @@ class Progress:
         kind = event["event"]
         if kind == "started":
             self.restart()
+            self.started = True
         elif kind == "progress":
-            self.phase, self.done, self.total = event["phase"], event["done"], event["total"]
-            self.epoch, self.seconds_per_step = event.get("epoch"), event.get("seconds_per_step")
+            self.phase = event["phase"]
+            self.done = event["done"]
+            self.total = event["total"]
+            self.epoch = event.get("epoch")
+            self.seconds_per_step = event.get("seconds_per_step")
         elif kind == "losses":
             while self.losses and self.losses[-1][0] >= event["first_step"]:  # trained again after a resume
                 self.losses.pop()
@@ -93,7 +100,9 @@ class Progress:
         elif kind == "note":
             self.notes.append(event["text"])
         elif kind in ENDINGS and not self.ended:  # of several processes, the first to fail knows why
-            self.status, self.step, self.message = kind, event.get("step", 0), event.get("message", "")
+            self.status = kind
+            self.step = event.get("step", 0)
+            self.message = event.get("message", "")
 
     def restart(self) -> None:
         vars(self).update(vars(Progress(losses=self.losses, validation=self.validation, samples=self.samples)))
@@ -101,7 +110,9 @@ class Progress:
 
 class EventReader:
     def __init__(self, path: Path) -> None:
-        self._path, self._offset, self.progress = path, 0, Progress()
+        self._path = path
+        self._offset = 0
+        self.progress = Progress()
 
     def read(self) -> Progress:
         if self._path.exists():

@@ -3,19 +3,17 @@
 from collections import Counter
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..dataset.buckets import Framing
 from ..dataset.caption_set import CaptionSet
-from ..dataset.check import Check
-from ..dataset.images import Picture
+from ..dataset.checks.check import Check
+from ..dataset.images.buckets import Framing
+from ..dataset.images.loading import Picture
 from ..dataset.plan import Plan
 from ..dataset.trained_tags import count_trained_tags
-from ..models.checkpoint import Checkpoint
+from ..families.checkpoint import Checkpoint
 from ..settings import TrainSettings
-
-if TYPE_CHECKING:
-    from .run import State
+from .state import State
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Job:
     captions: CaptionSet
     pictures: tuple[Picture, ...]
     last_step: int
-    start: "State | None" = None  # another run's state that this one continues
+    start: State | None = None  # another run's state that this one continues
 
     @cached_property
     def check(self) -> Check:
@@ -75,20 +73,26 @@ class Job:
     @property
     def memory_advice(self) -> str:
         """The settings that need less memory, with those first that change the result least."""
-        settings, lora = self.settings, self.settings.mode == "lora"
-        images = settings.batch_size * settings.accumulation
-        advice = {
-            f"batch_size 1 with accumulation {images}": settings.batch_size > 1 and not settings.fused_backward,
-            "batch_size 1": settings.batch_size > 1 and settings.fused_backward,
-            "gradient_checkpointing on": not settings.gradient_checkpointing,
-            "cuda_graphs off": lora and settings.cuda_graphs is not False,
-            "optimizer adafactor with fused_backward": not lora and not settings.fused_backward,
-            "ema_decay 0": settings.ema_decay,
-            "train_text_encoder off": settings.train_text_encoder,
-            f"rank {settings.rank // 2}": lora and settings.rank > 8,
-            f"resolution {max(self.resolution * 3 // 256 * 64, 64)}": True,
-        }
-        listed = "; ".join(text for text, applies in advice.items() if applies)
+        settings = self.settings
+        advice = []
+        if settings.batch_size > 1 and settings.fused_backward:
+            advice.append("batch_size 1")
+        elif settings.batch_size > 1:
+            advice.append(f"batch_size 1 with accumulation {settings.batch_size * settings.accumulation}")
+        if not settings.gradient_checkpointing:
+            advice.append("gradient_checkpointing on")
+        if not settings.trains_base and settings.cuda_graphs is not False:
+            advice.append("cuda_graphs off")
+        if settings.trains_base and not settings.fused_backward:
+            advice.append("optimizer adafactor with fused_backward")
+        if settings.ema_decay:
+            advice.append("ema_decay 0")
+        if settings.train_text_encoder:
+            advice.append("train_text_encoder off")
+        if "rank" in settings.adapter_spec.takes and settings.rank > 8:
+            advice.append(f"rank {settings.rank // 2}")
+        advice.append(f"resolution {max(self.resolution * 3 // 256 * 64, 64)}")
+        listed = "; ".join(advice)
         return f"Close other programs that use the card, or start a new run with some of these: {listed}."
 
     def describe_length(self) -> str:

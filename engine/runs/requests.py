@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.finder import find_checkpoint, tokenizer_of
 from ..dataset.caption_set import CaptionSet
-from ..dataset.check import Check
+from ..dataset.checks.check import Check
 from ..dataset.survey import Counter
-from ..models.finder import find_checkpoint, tokenizer_of
 from ..settings import TrainSettings
 from .job import Job
 from .run import Run

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+from ..checkpoints.assembly import with_part_files
+from ..checkpoints.finder import find_checkpoint
 from ..dataset.dataset import Dataset, Example
-from ..dataset.formats import read_dataset
+from ..dataset.formats.reading import read_dataset
 from ..dataset.survey import survey
 from ..errors import TagloomError
 from ..files import typed_path
-from ..models.assembly import with_part_files
-from ..models.finder import find_checkpoint
 from ..settings import DatasetSettings
 from .delivery import deliver
 from .job import Job
@@ -49,7 +49,7 @@ def extend_run(run: Run, steps: int) -> None:
         if state and steps <= state.step:
             raise TagloomError(f"this run has trained {state.step} steps already", "Give the steps in all.", run.folder)
         longer = ending_at(job, steps)
-        if run.is_finished():
+        if run.has_result():
             save = run.save_at(job.last_step)
             deliver(run.result, save.parent, save.stem)
             run.extension_mark.touch()

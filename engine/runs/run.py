@@ -13,44 +13,44 @@ from filelock import FileLock, Timeout
 from ..captions.recipe import Recipe
 from ..dataset.caption_set import CaptionSet
 from ..dataset.dataset import Dataset, Example
-from ..dataset.images import Picture, file_digest
+from ..dataset.images.loading import Picture, file_digest
 from ..errors import TagloomError
+from ..families.checkpoint import Checkpoint
+from ..families.table import family_of
 from ..files import publishing
-from ..models.checkpoint import Checkpoint
 from ..settings import TrainSettings
-from ..settings.presets import complete
+from ..weights.header import read_header
 from .job import Job
+from .state import State
 
 FORMAT = 3  # docs/training.md says what the earlier ones lack. They open as they are
-
-
-@dataclass(frozen=True)
-class State:
-    """A handle to a saved state. Its folder appears whole and never changes."""
-
-    folder: Path
-
-    @property
-    def step(self) -> int:
-        return int(self.folder.name.removeprefix("step-"))
-
-    @property
-    def run(self) -> "Run":
-        return Run(self.folder.parent.parent)
-
-    @property
-    def chain_mark(self) -> Path:
-        """It exists once another run continues this state, which is then never pruned."""
-        return self.folder.with_name(f"{self.folder.name}-continued")
+TRAINING_COMMENT = "Trained with Tagloom"  # in the metadata of its files
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
 
+    @classmethod
+    def of(cls, state: State) -> "Run":
+        return cls(state.folder.parent.parent)
+
     @property
     def result(self) -> Path:
-        return self.folder / f"{self.folder.name}.safetensors"
+        """It is named after the folder, unless either was renamed since."""
+        named = self.folder / f"{self.folder.name}.safetensors"
+        if named.exists():
+            return named
+        return next(filter(self._is_result, sorted(self.folder.glob("*.safetensors"))), named)
+
+    def _is_result(self, path: Path) -> bool:
+        try:
+            metadata = read_header(path).metadata
+        except TagloomError:
+            return False
+        if metadata.get("ss_training_comment") != TRAINING_COMMENT:
+            return False
+        return metadata.get("ss_steps") == metadata.get("ss_max_train_steps") == str(self.header()["last_step"])
 
     @property
     def sources(self) -> Path:
@@ -77,7 +77,7 @@ class Run:
         """While it exists, the result is that of an earlier, shorter run."""
         return self.folder / "extending"
 
-    def is_finished(self) -> bool:
+    def has_result(self) -> bool:
         return self.result.exists() and not self.extension_mark.exists()
 
     def exists(self) -> bool:
@@ -98,10 +98,10 @@ class Run:
         return sorted(map(State, folders), key=lambda state: state.step)
 
     def saves(self) -> dict[int, Path]:
-        """By step, with the result."""
+        """By step, with the result. Only those that are still here."""
         named = {path.stem.rpartition("-")[2]: path for path in self.folder.glob("saves/*.safetensors")}
         saves = {int(step): path for step, path in named.items() if step.isdecimal()}
-        if self.is_finished():
+        if self.has_result():
             saves[self.header()["last_step"]] = self.result
         return dict(sorted(saves.items()))
 
@@ -185,11 +185,12 @@ class Run:
 
     def settings(self) -> TrainSettings:
         checkpoint = self.checkpoint()
-        return complete(TrainSettings.pick(self.header()["settings"]), checkpoint.family, checkpoint.resolution)
+        return family_of(checkpoint).complete(TrainSettings.pick(self.header()["settings"]), checkpoint.resolution)
 
     def holds(self, job: Job) -> bool:
         """Whether this is a run of that very job."""
-        stored, settings = self.header(), job.settings
+        stored = self.header()
+        settings = job.settings
         if stored["format"] == 1:  # it could draw no samples, and is not trained again for their sake
             settings = replace(settings, samples=False)
         same = (stored["last_step"], stored["checkpoint_digest"], self.start(), self.settings())

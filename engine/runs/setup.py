@@ -6,27 +6,27 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ..checkpoints.assembly import with_part_files
+from ..checkpoints.finder import find_checkpoint
+from ..checkpoints.limits import check_settings, with_token_limit
 from ..dataset.caption_set import CaptionSet
+from ..dataset.checks.rules import unfilled_trigger
 from ..dataset.dataset import Dataset
-from ..dataset.images import Picture, has_alpha
-from ..dataset.rule_doubts import unfilled_trigger
+from ..dataset.images.loading import Picture, has_alpha
 from ..dataset.survey import Counter, survey
 from ..errors import TagloomError, not_installed
+from ..families.checkpoint import Checkpoint
+from ..families.table import family_of
 from ..files import numbered, typed_path
-from ..models.assembly import with_part_files
-from ..models.checkpoint import Checkpoint
-from ..models.finder import find_checkpoint
-from ..models.limits import check_settings, with_token_limit
-from ..models.lora_file import read_lora_shape, with_lora_layers
 from ..processes import other_python
 from ..randomness import text_key
 from ..settings import TrainSettings
-from ..settings.presets import complete
 from ..settings.unused import refuse_unused, unused
+from ..weights.lora_file import read_lora_shape
 from .job import Job
-from .run import Run, State
+from .run import Run
+from .state import State
 
-_LIBRARIES = {"adamw8bit": "bitsandbytes", "prodigy": "prodigyopt"}
 # A state holds weights and moments of one shape, on one base model.
 _FIXED_IN_A_CHAIN = (
     *("mode", "rank", "alpha", "conv_rank", "dora", "train_text_encoder", "clip_skip", "prediction"),
@@ -42,9 +42,9 @@ def plan_job(
     checkpoint = with_part_files(find_checkpoint(settings.model), settings)
     check_settings(checkpoint, settings)
     if start:  # its weights decide which layers are adapted
-        checkpoint = replace(checkpoint, extra_lora_layers=start.run.checkpoint().extra_lora_layers)
+        checkpoint = replace(checkpoint, extra_lora_layers=Run.of(start).checkpoint().extra_lora_layers)
     elif settings.initial_lora:
-        checkpoint = with_lora_layers(checkpoint, typed_path(settings.initial_lora))
+        checkpoint = family_of(checkpoint).with_initial_lora(checkpoint, typed_path(settings.initial_lora))
     captions = captions.counted_by(checkpoint.tokenizer)
     captions = replace(captions, recipe=with_token_limit(captions.recipe, checkpoint))
     digest = checkpoint.digest()
@@ -73,14 +73,12 @@ def _check_captions(captions: CaptionSet, pictures: tuple[Picture, ...], setting
 
 
 def _check_libraries(settings: TrainSettings) -> None:
-    wanted = [
-        "torch",
-        "diffusers",
-        "transformers",
-        _LIBRARIES.get(settings.optimizer),
-        "tensorboard" * settings.tensorboard,
-    ]
-    if missing := [name for name in wanted if name and not other_python() and not find_spec(name)]:
+    wanted = ["torch", "diffusers", "transformers"]
+    if package := settings.optimizer_spec.package:
+        wanted.append(package)
+    if settings.tensorboard:
+        wanted.append("tensorboard")
+    if missing := [name for name in wanted if not other_python() and not find_spec(name)]:
         raise not_installed(*missing)
 
 
@@ -94,8 +92,8 @@ def _resolve(settings: TrainSettings, checkpoint: Checkpoint, digest: str, start
     if start:
         settings = _continuing(settings, digest, start)
     settings = replace(settings, model=checkpoint.pickle or checkpoint.path)
-    completed = complete(settings, checkpoint.family, checkpoint.resolution)
-    refuse_unused(settings, completed, start.run.settings() if start else None)
+    completed = family_of(checkpoint).complete(settings, checkpoint.resolution)
+    refuse_unused(settings, completed, Run.of(start).settings() if start else None)
     return completed
 
 
@@ -109,7 +107,8 @@ def _fitting(settings: TrainSettings, lora: Path) -> TrainSettings:
 
 
 def _continuing(settings: TrainSettings, digest: str, start: State) -> TrainSettings:
-    header, earlier = start.run.header(), start.run.settings()
+    header = Run.of(start).header()
+    earlier = Run.of(start).settings()
     if header["checkpoint_digest"] != digest:
         raise TagloomError(f"The state was trained on {header['checkpoint']['name']}. Pick that checkpoint.")
     if settings.initial_lora not in (None, earlier.initial_lora):

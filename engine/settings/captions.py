@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from ..errors import TagloomError
 from ..files import DEFAULT_ENCODING
 from .definition import Group, setting
-
-CHUNK_TOKENS, T5_TOKENS = 75, 511  # without the markers
+from .tokenizers import DEFAULT_TOKENIZER, T5_TOKENS, TOKEN_LIMITS
 
 
 @dataclass(frozen=True)
@@ -91,17 +90,17 @@ class LimitSettings(Group):
     tokenizer: str | None = setting(
         None,
         "What counts tokens: clip for SD, t5 for FLUX and Anima. Default: the model's, or else clip.",
-        choices=("clip", "t5"),
+        choices=TOKEN_LIMITS.keys(),
     )
 
     @property
     def counter(self) -> str:
-        return self.tokenizer or "clip"
+        return self.tokenizer or DEFAULT_TOKENIZER
 
     @property
     def chunk(self) -> int:
         """The tokens that the text encoder reads at once."""
-        return CHUNK_TOKENS if self.counter == "clip" else T5_TOKENS
+        return TOKEN_LIMITS[self.counter].chunk
 
     @property
     def room(self) -> int:
@@ -113,7 +112,7 @@ class LimitSettings(Group):
 
     @property
     def most(self) -> int:
-        return 4 * CHUNK_TOKENS if self.counter == "clip" else T5_TOKENS
+        return TOKEN_LIMITS[self.counter].most
 
 
 RECIPE_GROUPS = (

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar, cast, get_args
 
@@ -24,7 +24,7 @@ class Setting:
     help: str
     low: float = 0
     high: float = math.inf
-    choices: tuple[str, ...] = ()
+    choices: Collection[str] = ()  # the keys of a table stay current as it grows
     takes_spaces: bool = False  # text of spaces alone is a value
 
     @property

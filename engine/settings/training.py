@@ -1,12 +1,17 @@
 """The settings of training. Stored runs lack those that came later, so a new one's default must change nothing."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..errors import TagloomError
+from .adapters import ADAPTERS, AdapterSpec
 from .definition import Group, setting
+from .optimizers import DEFAULT_OPTIMIZER, OPTIMIZERS, OptimizerSpec
 
-DEFAULT_STEPS, DEFAULT_INTERVAL, MAX_PROMPTS = 1000, 250, 16
+DEFAULT_STEPS = 1000
+DEFAULT_INTERVAL = 250
+MAX_PROMPTS = 16
 
 
 @dataclass(frozen=True)
@@ -15,7 +20,7 @@ class BasicSettings(Group):
     mode: str = setting(
         None,
         "Train a small LoRA, or fine-tune the full model. Default: lora, unless the preset is full.",
-        choices=("lora", "full"),
+        choices=ADAPTERS.keys(),
     )
     preset: str = setting(
         "none",
@@ -72,7 +77,7 @@ class OptimizerSettings(Group):
     optimizer: str = setting(
         None,
         "Default: the preset's, or adamw. adamw8bit needs bitsandbytes, and prodigy needs prodigyopt.",
-        choices=("adamw", "adamw8bit", "adafactor", "prodigy"),
+        choices=OPTIMIZERS.keys(),
     )
     learning_rate: float = setting(
         None, "Default: the preset's, or 1e-4 for a LoRA and 5e-6 for a full fine-tune. For prodigy, 1.", 0, 1
@@ -194,45 +199,58 @@ class TrainSettings(
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "mode", self.mode or ("full" if self.preset == "full" else "lora"))
-        lora, prodigy = self.mode == "lora", self.optimizer == "prodigy"
-        rates = self.lora_plus != 1 or self.text_encoder_lr not in (None, self.learning_rate)
-        for wrong, message in (
-            (
-                (self.resolution or 0) % 8,
-                f"resolution cannot be '{self.resolution}'. Use a multiple of 8, such as 512 or 1024.",
-            ),
-            (lora and self.preset == "full", "The preset full is for the mode full. Change one of them."),
-            (not lora and self.initial_lora, "initial_lora is for the mode lora. Change one of them."),
-            (self.min_timestep >= self.max_timestep, "min_timestep must be below max_timestep."),
-            (len(self.prompts) > MAX_PROMPTS, f"sample_prompts holds over {MAX_PROMPTS} prompts. Remove some."),
-            (prodigy and rates, "Prodigy finds one rate for all weights. Leave out text_encoder_lr and lora_plus."),
-            (
-                prodigy and (self.learning_rate or 1) < 0.01,
-                "Prodigy finds its own rate, and learning_rate multiplies it. Leave learning_rate out.",
-            ),
-            (self.fused_backward and lora, "fused_backward is for the mode full. Turn it off."),
-            (
-                self.fused_backward and not self.allows_fused_backward,
-                "fused_backward needs bf16 and one process, without accumulation, ema_decay or prodigy. Turn it off.",
-            ),
-            (
-                self.shard and not self.allows_sharding,
-                "shard is for a full fine-tune with adamw, without ema_decay, fp16 or text encoders. Turn it off.",
-            ),
-            (self.base_8bit and not lora, "base_8bit is for the mode lora. Turn it off."),
-        ):
-            if wrong:
-                raise TagloomError(message)
+        if conflict := next(self._conflicts(), None):
+            raise TagloomError(conflict)
+
+    def _conflicts(self) -> Iterator[str]:
+        if self.resolution and self.resolution % 8:
+            yield f"resolution cannot be '{self.resolution}'. Use a multiple of 8, such as 512 or 1024."
+        if self.preset == "full" and not self.trains_base:
+            yield "The preset full is for the mode full. Change one of them."
+        if self.initial_lora and self.trains_base:
+            yield "initial_lora is for the mode lora. Change one of them."
+        if self.min_timestep >= self.max_timestep:
+            yield "min_timestep must be below max_timestep."
+        if len(self.prompts) > MAX_PROMPTS:
+            yield f"sample_prompts holds over {MAX_PROMPTS} prompts. Remove some."
+        if self.optimizer_spec.finds_rate:
+            title = self.optimizer.capitalize()
+            if self.lora_plus != 1 or self.text_encoder_lr not in (None, self.learning_rate):
+                yield f"{title} finds one rate for all weights. Leave out text_encoder_lr and lora_plus."
+            if self.learning_rate and self.learning_rate < 0.01:
+                yield f"{title} finds its own rate, and learning_rate multiplies it. Leave learning_rate out."
+        if self.fused_backward and not self.trains_base:
+            yield "fused_backward is for the mode full. Turn it off."
+        if self.fused_backward and not self.allows_fused_backward:
+            yield "fused_backward needs bf16 and one process, without accumulation, ema_decay or prodigy. Turn it off."
+        if self.shard and not self.allows_sharding:
+            yield "shard is for a full fine-tune with adamw, without ema_decay, fp16 or text encoders. Turn it off."
+        if self.base_8bit and self.trains_base:
+            yield "base_8bit is for the mode lora. Turn it off."
+
+    @property
+    def adapter_spec(self) -> AdapterSpec:
+        return ADAPTERS[self.mode]
+
+    @property
+    def optimizer_spec(self) -> OptimizerSpec:
+        return OPTIMIZERS[self.optimizer or DEFAULT_OPTIMIZER]
+
+    @property
+    def trains_base(self) -> bool:
+        return self.adapter_spec.trains_base
 
     @property
     def allows_fused_backward(self) -> bool:
-        simple = self.accumulation == self.processes == 1 and not self.ema_decay and self.optimizer != "prodigy"
-        return simple and self.precision in ("auto", "bf16")
+        if self.accumulation > 1 or self.processes > 1 or self.ema_decay or self.optimizer_spec.finds_rate:
+            return False
+        return self.precision in ("auto", "bf16")
 
     @property
     def allows_sharding(self) -> bool:
-        others = self.ema_decay or self.train_text_encoder or self.fused_backward or self.precision == "fp16"
-        return self.mode == "full" and self.optimizer in (None, "adamw") and not others
+        if self.ema_decay or self.train_text_encoder or self.fused_backward or self.precision == "fp16":
+            return False
+        return self.trains_base and self.optimizer_spec.native
 
     @property
     def global_batch(self) -> int:

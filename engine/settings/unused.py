@@ -1,12 +1,14 @@
 """Settings that do nothing beside certain others. Setting one then is refused: none is accepted and ignored."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..errors import TagloomError
 from . import SETTINGS
-from .presets import PLAIN
+from .adapters import ADAPTERS
+from .presets import DEFAULT_RANK
 from .training import TrainSettings
 
 
@@ -17,7 +19,7 @@ class _Need(NamedTuple):
 
 
 _NEEDS = (
-    _Need(("rank", "alpha", "conv_rank", "dora", "lora_plus", "cuda_graphs"), lambda s: s.mode == "lora", "mode lora"),
+    _Need(("cuda_graphs",), lambda s: not s.trains_base, "mode lora"),
     _Need(("text_encoder_lr",), lambda s: s.train_text_encoder, "train_text_encoder"),
     _Need(("total_steps",), lambda s: s.schedule != "constant", "the schedule linear or cosine"),
     _Need(("max_grad_norm",), lambda s: not s.fused_backward, "fused_backward off"),
@@ -28,12 +30,12 @@ _NEEDS = (
     _Need(("shard",), lambda s: s.processes > 1, "processes above 1"),
 )
 # The first Train Settings node had no empty value for these, so saved workflows hold them whatever the mode.
-_AS_GOOD_AS_UNSET = {"rank": PLAIN["rank"], "alpha": PLAIN["rank"]}
+_AS_GOOD_AS_UNSET = {"rank": DEFAULT_RANK, "alpha": DEFAULT_RANK}
 
 
 def refuse_unused(asked: TrainSettings, completed: TrainSettings, earlier: TrainSettings | None = None) -> None:
     """`earlier` are those of a run that this one continues, which hands all of its own on."""
-    for need in _NEEDS:
+    for need in _needs():
         if need.is_met(completed) or (need.words == "samples" and asked.samples is False):  # off is meant, then
             continue
         for name in need.names:
@@ -43,11 +45,22 @@ def refuse_unused(asked: TrainSettings, completed: TrainSettings, earlier: Train
                 raise unused(name, need.words)
 
 
+def _needs() -> Iterator[_Need]:
+    for name in dict.fromkeys(name for spec in ADAPTERS.values() for name in spec.takes):
+        modes = [mode for mode, spec in ADAPTERS.items() if name in spec.takes]
+        yield _Need((name,), partial(_has_mode, modes), f"mode {' or '.join(modes)}")
+    yield from _NEEDS
+
+
+def _has_mode(modes: list[str], settings: TrainSettings) -> bool:
+    return settings.mode in modes
+
+
 def unused(name: str, need: str) -> TagloomError:
     return TagloomError(f"{name} does nothing without {need}", f"Set that too, or leave {name} at its default.")
 
 
 def used_settings(completed: TrainSettings) -> dict[str, Any]:
     """Without what completing filled in to no effect."""
-    idle = {name for need in _NEEDS if not need.is_met(completed) for name in need.names}
+    idle = {name for need in _needs() if not need.is_met(completed) for name in need.names}
     return {name: value for name, value in asdict(completed).items() if name not in idle}

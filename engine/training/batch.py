@@ -6,18 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..models.family import Conditioning
+from ..families.model import Conditioning
 
 Shape = tuple[int, int, int]  # images, and the latents' height and width
 
 
 class Batch(NamedTuple):
-    """Plain tensors with all the chance already in them: a step is a pure function of these and the weights."""
+    """Plain tensors with all the randomness already in them: a step is a pure function of these and the weights."""
 
     latents: Tensor  # [batch, channels, height, width]
     noise: Tensor  # likewise
     weights: Tensor  # [batch, 1, height, width]: the mask, times the loss scale, over the number of images in the step
-    levels: Tensor  # [batch], uniform in 0..1; the objective makes times of them
+    timestep_quantiles: Tensor  # [batch], uniform in 0..1; the objective makes times of them
     geometry: Tensor  # [batch, 6]
     tokens: Tensor  # [batch, rows, token]
     text: Conditioning  # empty unless the tokens were encoded ahead
@@ -38,7 +38,8 @@ class Batch(NamedTuple):
         return self.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
 
     def split(self, most: int) -> list["Batch"]:
-        parts, start = [], 0
+        parts = []
+        start = 0
         for size in part_sizes(len(self.latents), most):
             parts.append(self.map(lambda tensor, rows=slice(start, start + size): tensor[rows]))  # type: ignore[misc]
             start += size
@@ -47,8 +48,8 @@ class Batch(NamedTuple):
     def stand_in(self, shape: Shape) -> "Batch":
         """A batch of another shape with this one's first caption, for trying what a pass needs and does."""
         images, height, width = shape
-        chance = torch.Generator().manual_seed(0)
-        latents, noise = torch.randn(2, images, self.latents.shape[1], height, width, generator=chance)
+        generator = torch.Generator().manual_seed(0)
+        latents, noise = torch.randn(2, images, self.latents.shape[1], height, width, generator=generator)
         return self.map(lambda tensor: tensor[:1].repeat_interleave(images, 0))._replace(
             latents=latents, noise=noise, weights=torch.full((images, 1, height, width), 1 / images)
         )
@@ -56,4 +57,5 @@ class Batch(NamedTuple):
 
 def part_sizes(images: int, most: int) -> list[int]:
     parts = -(-images // most)
-    return [images // parts + (part < images % parts) for part in range(parts)]
+    size, larger = divmod(images, parts)
+    return [size + 1] * larger + [size] * (parts - larger)

@@ -12,17 +12,19 @@ from pathlib import Path
 
 from ..cache import using_cache
 from ..errors import TagloomError
+from ..families.table import family_of
 from ..files import remove_unfinished
 from ..runs.changes import describe_changes
 from ..runs.events import EventWriter
 from ..runs.run import Run
 from ..runs.worker import LOCK_PATIENCE
-from .stop import Stop
+from .machine.stop import Stop
 
 
 def work(folder: str, starter: str = "0") -> int:
     """Returns the exit code. It ends with the process `starter`, if there is one."""
-    run, leads = Run(Path(folder)), os.environ.get("RANK", "0") == "0"
+    run = Run(Path(folder))
+    leads = os.environ.get("RANK", "0") == "0"
     run.header()
     with ExitStack() as held:
         if os.environ.get("LOCAL_RANK", "0") == "0":
@@ -38,11 +40,11 @@ def work(folder: str, starter: str = "0") -> int:
 
         def report_end() -> None:
             state = run.latest_state()
-            events.write("finished" if run.is_finished() else "stopped", step=state.step if state else 0)
+            events.write("finished" if run.has_result() else "stopped", step=state.step if state else 0)
 
         stop = Stop(run.stop_request if leads or starter != "0" else None, int(starter), report_end)
         try:
-            if not run.is_finished():
+            if not run.has_result():
                 for change in describe_changes(run) if resumed else ():
                     events.note(change)
                 _import_training(run)(run, events, stop)
@@ -58,10 +60,9 @@ def work(folder: str, starter: str = "0") -> int:
 def _import_training(run: Run) -> Callable[[Run, EventWriter, Stop], None]:
     """Late, so that a broken torch is reported like any other failure."""
     gc.disable()  # it would sweep the libraries' millions of objects again and again, and find nothing
-    from ..models.family import family_class
     from .loop import train
 
-    family_class(run.checkpoint().family)
+    family_of(run.checkpoint()).model_class()
     gc.freeze()
     gc.enable()
     return train

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -84,3 +85,7 @@ def _sibling_shards(file: Path) -> list[Path]:
         return []
     numbers = range(1, int(shard[4]) + 1)
     return [file.with_name(shard[1] + str(number).zfill(len(shard[2])) + shard[3]) for number in numbers]
+
+
+def count_keys(shapes: Shapes, key: Callable[[int], str]) -> int:
+    return next(number for number in count() if key(number) not in shapes)

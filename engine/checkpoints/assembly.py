@@ -1,0 +1,38 @@
+"""Completing a checkpoint with the text encoders and the VAE that the settings name."""
+
+from pathlib import Path
+
+from ..errors import TagloomError
+from ..families.checkpoint import Checkpoint
+from ..families.part import Part, with_part
+from ..families.table import family_of
+from ..files import typed_path
+from ..settings import TrainSettings
+from ..weights.listing import check_readable, list_weights, shapes_of
+
+
+def with_part_files(checkpoint: Checkpoint, settings: TrainSettings) -> Checkpoint:
+    """A file that the settings name takes the place of the model's own part."""
+    family = family_of(checkpoint)
+    for name, part in family.parts(checkpoint).items():
+        given = getattr(settings, part.setting) if part.setting else None
+        if given:
+            checkpoint = _with_file(checkpoint, name, part, typed_path(given))
+        elif name not in checkpoint.configs:
+            check_readable(family.weights(checkpoint, name).values())  # it may be there, and packed beyond recognition
+            model = checkpoint.pickle or checkpoint.path
+            raise TagloomError(f"holds no {part.title}", f"Set {part.setting} to that file.", model)
+        check_readable(family.weights(checkpoint, name).values())
+    family.check_parts(checkpoint)
+    return checkpoint
+
+
+def _with_file(checkpoint: Checkpoint, name: str, part: Part, path: Path) -> Checkpoint:
+    if not path.is_file():
+        raise TagloomError("no such file", f"Set {part.setting} to a .safetensors file.", path)
+    weights = list_weights(path)
+    found = with_part(checkpoint, name, part, path, shapes_of(weights))
+    if not found:
+        check_readable(weights.values())
+        raise TagloomError(f"not this model's {part.title}", f"Set {part.setting} to another file.", path)
+    return found

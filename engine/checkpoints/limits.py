@@ -1,0 +1,33 @@
+"""What a model cannot do with the settings. Only a new run is refused for it: a stored one goes on as it began."""
+
+from dataclasses import replace
+
+from ..captions.limit import Limit
+from ..captions.recipe import Recipe
+from ..errors import TagloomError
+from ..families.checkpoint import Checkpoint
+from ..families.table import FAMILIES, family_of
+from ..settings import SETTINGS, TrainSettings
+
+
+def check_settings(checkpoint: Checkpoint, settings: TrainSettings) -> None:
+    """Refuses those that this model would ignore."""
+    family = family_of(checkpoint)
+    for name in (name for other in FAMILIES.values() for name in other.takes):
+        if name not in family.takes and getattr(settings, name) not in (SETTINGS[name].default, False):
+            raise TagloomError(f"{name} does not apply to {family.name} models", "Leave it at its default.")
+    family.check_settings(checkpoint, settings)
+
+
+def with_token_limit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
+    """Takes a recipe that is counted by the model's tokenizer, and lowers its default for a model that reads less."""
+    family = family_of(checkpoint)
+    most = family.token_limit(checkpoint)
+    wanted = recipe.limit.room
+    if wanted <= most:
+        return recipe
+    if wanted != recipe.limit.most:
+        cause = f"max_tokens cannot be '{wanted}': {family.title} {checkpoint.variant} reads {most} tokens"
+        raise TagloomError(cause, "Lower it, or leave it out.")
+    limit = replace(recipe.limit, max_tokens=most)
+    return replace(recipe, steps=tuple(limit if isinstance(step, Limit) else step for step in recipe.steps))

@@ -1,0 +1,156 @@
+"""One report of all that is wrong or doubtful in a dataset, and of how it will be trained."""
+
+import posixpath
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ...errors import Problem, TagloomError
+from ...settings import TrainSettings
+from ...settings.training import DEFAULT_STEPS
+from .. import survey
+from ..caption_set import CaptionSet
+from ..images.buckets import Framing, frame
+from ..images.loading import Picture
+from ..plan import Plan
+from . import content
+from .rules import preview_warnings, unfilled_trigger
+
+
+@dataclass(frozen=True)
+class Check:
+    captions: CaptionSet  # as `survey` left them
+    pictures: Sequence[Picture]
+    resolution: int
+    batch_size: int
+    accumulation: int = 1
+
+    @classmethod
+    def of(
+        cls,
+        captions: CaptionSet,
+        settings: TrainSettings,
+        counter: survey.Counter | None = None,
+        memory: survey.Memory | None = None,
+    ) -> "Check":
+        """It opens every image. The resolution defaults to SD 1.5's."""
+        dataset, pictures = survey.survey(captions.dataset, counter, settings.masked_loss, memory)
+        dataset = dataset.accepted() if dataset.skip_bad_files and dataset.examples else dataset
+        sizes = (settings.resolution or 512, settings.global_batch, settings.accumulation)
+        return cls(replace(captions, dataset=dataset), pictures, *sizes)
+
+    @cached_property
+    def framings(self) -> list[Framing]:
+        return [frame(picture.width, picture.height, self.resolution) for picture in self.pictures]
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.captions, self.framings, self.batch_size)
+
+    @cached_property
+    def warnings(self) -> list[Problem]:
+        dataset = self.captions.dataset
+        return [
+            *preview_warnings(self.captions),
+            *dataset.remarks,
+            *filter(None, [unfilled_trigger(self.captions)]),
+            *content.unsplit_tags(dataset.examples),
+            *content.duplicates(dataset.examples, self.pictures),
+            *content.small_images(dataset.examples, self.pictures, self.framings),
+            *content.caption_problems(self.captions),
+        ]
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        examples = self.captions.dataset.examples
+        folders = Counter((posixpath.dirname(e.name) or ".", e.multiply) for e in examples if e.multiply)
+        buckets = Counter((framing.width, framing.height) for framing in self.framings)
+        aspects = [p.width * f.height / (p.height * f.width) for p, f in zip(self.pictures, self.framings, strict=True)]
+        losses = [1 - min(aspect, 1 / aspect) for aspect in aspects] or [0]
+        return {
+            "images": len(examples),
+            "resolution": self.resolution,
+            "batch_size": self.batch_size,
+            "steps_per_epoch": -(-self.plan.batches_in(0) // self.accumulation) if examples else 0,
+            "folders": [
+                {"folder": name, "images": n, "repeats": times} for (name, times), n in sorted(folders.items())
+            ],
+            "buckets": [
+                {"width": width, "height": height, "images": n} for (width, height), n in buckets.most_common()
+            ],
+            "crop_loss": {"mean": sum(losses) / len(losses), "max": max(losses)},
+        }
+
+    def steps(self, settings: TrainSettings) -> int:
+        """How long `settings` train on this."""
+        lengths = [settings.steps] if settings.steps else []
+        if settings.epochs:
+            lengths.append(-(-self.plan.batches_for(settings.epochs) // self.accumulation))
+        if not (steps := min(lengths, default=DEFAULT_STEPS)):
+            raise TagloomError("With these multiply values no image is drawn in so few epochs. Raise either.")
+        return steps
+
+    def describe_length(self, steps: int, settings: TrainSettings) -> str:
+        epochs = steps * self.accumulation / max(self.plan.batches_in(0), 1)
+        kind = settings.adapter_spec.title.format_map(vars(settings))
+        held = f" Images held out for validation: {settings.validation_images}." if settings.validation_images else ""
+        return (
+            f"{kind}: {steps} steps, about {round(epochs, 1 if epochs < 10 else None)} epochs, at {self.resolution} px "
+            f"and a learning rate of {settings.learning_rate:g}.{held}"
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        problems = {"errors": self.captions.dataset.errors, "warnings": self.warnings}
+        return self.facts | {name: [problem._asdict() for problem in found] for name, found in problems.items()}
+
+    def framing_of(self, path: str) -> Framing | None:
+        return self._framings_by_path.get(path)
+
+    @cached_property
+    def _framings_by_path(self) -> dict[str, Framing]:
+        return {e.path: framing for e, framing in zip(self.captions.dataset.examples, self.framings, strict=True)}
+
+    def describe(self, most: int | None = None) -> list[str]:
+        """Lines for people to read, with at most `most` warnings of each kind."""
+        buckets = ", ".join(f"{b['width']}x{b['height']} ({b['images']})" for b in self.facts["buckets"])
+        return [*self._problems(self.warnings, most), *self._totals(self.warnings, most, True), f"  Buckets: {buckets}"]
+
+    def summary(self, most: int, sized: bool = True) -> list[str]:
+        """The totals, then each problem. Unless `sized`, without what depends on the resolution."""
+        warnings = [warning for warning in self.warnings if sized or warning.kind != "small_image"]
+        return ["\n".join(self._totals(warnings, most, sized)), *self._problems(warnings, most)]
+
+    def _problems(self, warnings: list[Problem], most: int | None) -> Iterator[str]:
+        yield from _first([f"Error: {error}" for error in self.captions.dataset.errors], most and 10 * most)
+        yield from describe_warnings(warnings, most)
+
+    def _totals(self, warnings: list[Problem], most: int | None, sized: bool) -> Iterator[str]:
+        facts, errors = self.facts, self.captions.dataset.errors
+        sizes = f" at {self.resolution} px, in batches of {self.batch_size}: {facts['steps_per_epoch']} steps per epoch"
+        images = f"{facts['images']} image{'' if facts['images'] == 1 else 's'}"
+        yield f"{images}{sizes if sized else ''}. Errors: {len(errors)}. Warnings: {len(warnings)}."
+        folders = sorted(facts["folders"], key=lambda folder: folder["repeats"] == 1)
+        lines = [f"  Folder {f['folder']}/: {f['images']} images x {f['repeats']:g}" for f in folders]
+        if len(folders) > 1 or any(folder["repeats"] != 1 for folder in folders):
+            yield from _first(lines, most and 10 * most)
+        if sized:
+            yield "  Cropping takes {mean:.1%} of an image on average, and {max:.1%} at most.".format(
+                **facts["crop_loss"]
+            )
+
+
+def describe_warnings(warnings: Sequence[Problem], most: int | None) -> Iterator[str]:
+    """With at most `most` of each kind."""
+    kinds: dict[str, list[str]] = {}
+    for warning in warnings:
+        kinds.setdefault(warning.kind, []).append(f"Warning: {warning}")
+    for lines in kinds.values():
+        yield from _first(lines, most)
+
+
+def _first(lines: list[str], most: int | None) -> list[str]:
+    if most is None or len(lines) <= most + 1:
+        return lines
+    return [*lines[:most], f"  And {len(lines) - most} more like that."]

@@ -1,0 +1,121 @@
+"""What is doubtful in a dataset that can be read. Each function yields warnings of one kind."""
+
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...captions.recipe import Recipe
+from ...captions.tokenizer import clip_tokenizer
+from ...errors import Problem
+from ..caption_set import CaptionSet
+from ..dataset import Example
+from ..images.buckets import Framing
+from ..images.loading import Picture
+
+_USUAL_SHARE = 0.6  # of a folder's captions, for words to count as its trigger
+
+
+def unsplit_tags(examples: Sequence[Example]) -> Iterator[Problem]:
+    for example in examples:
+        caption = example.caption
+        if not caption.tags and len(re.findall(r"[^\W_]_\w\S* ", caption.main + " ")) >= 3:
+            cause = "its caption looks like tags with spaces between them, and is read as one prompt"
+            yield Problem(cause, "Set caption_separator to a space.", example.path, kind="separator")
+
+
+def duplicates(examples: Sequence[Example], pictures: Sequence[Picture]) -> Iterator[Problem]:
+    firsts: dict[str, Example] = {}
+    for example, picture in zip(examples, pictures, strict=True):
+        if (first := firsts.setdefault(picture.digest, example)).path != example.path:
+            yield Problem(f"a copy of {first.name}", "Remove one, or it counts twice.", example.path, kind="duplicate")
+
+
+def small_images(
+    examples: Sequence[Example], pictures: Sequence[Picture], framings: Sequence[Framing]
+) -> Iterator[Problem]:
+    for example, picture, framing in zip(examples, pictures, framings, strict=True):
+        if (scale := max(framing.width / picture.width, framing.height / picture.height)) >= 2:
+            cause = f"only {picture.width}x{picture.height}, so it is enlarged {scale:.1f} times and teaches blur"
+            yield Problem(cause, "Use a larger version, or lower the resolution.", example.path, kind="small_image")
+
+
+def caption_problems(captions: CaptionSet) -> Iterator[Problem]:
+    """Judged on the captions as the tag rules leave them, with no shuffle, dropout or length limit."""
+    recipe, examples = captions.recipe, captions.dataset.examples
+    unset: dict[str, Any] = dict.fromkeys(("shuffle_tags", "tag_dropout", "cond_dropout", "max_caption_length"))
+    plain = captions.only(example._replace(caption=example.caption._replace(**unset)) for example in examples)
+    plain = replace(
+        plain, recipe=Recipe(recipe.seed, (recipe.variants, *recipe.rules, replace(recipe.limit, balanced_order=False)))
+    )
+    pieces: list[list[str]] = []
+    for block in plain.blocks(plain.once()):
+        draft = plain.draft(block)
+        pieces += ([text for text in row if text] for row in draft.lexicon.texts[draft.pieces * draft.real].tolist())
+        for row, draw in zip(block.rows, plain.read(block, draft), strict=True):
+            if draw.shortened or draw.dropped:
+                yield _over_limit(examples[row], draw.shortened, draw.dropped, recipe)
+    yield from _spellings(examples, pieces)
+    folders = defaultdict(list)
+    for example, own in zip(examples, pieces, strict=True):
+        if not example.caption.regularises:
+            folders[posixpath.dirname(example.name)].append((example, own))
+    if not any(rules.trigger for rules in recipe.rules):
+        for folder in folders.values():
+            yield from _missing_trigger(folder)
+
+
+def _over_limit(example: Example, shortened: bool, cut: list[str], recipe: Recipe) -> Problem:
+    limit = recipe.limit
+    sentences = {piece.text for piece in example.caption.body if piece.is_sentence}
+    if shortened:
+        cause = f"its main prompt or first sentence is over {limit.room} tokens, so its end is never seen"
+        remedy = "Shorten it"
+    elif sentences.intersection(cut):
+        cause = f"its caption is over {limit.room} tokens, so its last sentences are never seen"
+        remedy = "Shorten it"
+    else:
+        cause = f"its caption is over {limit.room} tokens by {len(cut)} {'tags' if cut[1:] else 'tag'}"
+        remedy = "See in the tag exposure which are rarely seen"
+    remedy += ", or raise max_tokens." if limit.room < limit.most else "."
+    return Problem(cause, remedy, example.path, kind="over_limit")
+
+
+def _spellings(examples: Sequence[Example], pieces: list[list[str]]) -> Iterator[Problem]:
+    counts = Counter(text for own in pieces for text in own)
+    usual: dict[str, str] = {}
+    rarer = {}
+    for text, _ in counts.most_common():
+        key = re.sub(r"[\s_-]+|\.$", "", text.casefold())
+        if len(key) > 2 and usual.setdefault(key, text) != text:  # shorter ones are emoticons
+            rarer[text] = usual[key]
+    for example, own in zip(examples, pieces, strict=True):
+        for text in own:
+            if other := rarer.pop(text, None):
+                cause = f"'{text}' ({counts[text]} in all) is elsewhere spelt '{other}' ({counts[other]})"
+                yield Problem(
+                    cause, f"Spell them alike, or set rename_tags to: {text} -> {other}", example.path, kind="spelling"
+                )
+
+
+def _missing_trigger(folder: list[tuple[Example, list[str]]]) -> Iterator[Problem]:
+    """A trigger is a whole main prompt, or an uncommon word in it, that most captions of a folder start with."""
+    mains = [own[0].lower() for _, own in folder if own]
+    counts = Counter(word for main in mains for word in dict.fromkeys([*re.findall(r"\w+", main), main]))
+    usual = [word for word, count in counts.most_common(20) if count >= max(2, _USUAL_SHARE * len(folder))]
+    invented = (word for word in usual if word.isalnum() and _is_uncommon(word))
+    if trigger := next(invented, None) or next((word for word in usual if mains.count(word) == counts[word]), None):
+        pattern = re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)", re.IGNORECASE)
+        for example, own in folder:
+            if not pattern.search(", ".join(own)):
+                cause = f"lacks '{trigger}', which leads {counts[trigger]} of its folder's {len(folder)} captions"
+                remedy = "If that is your trigger, add it here, or set trigger."
+                yield Problem(cause, remedy, example.path, kind="missing_trigger")
+
+
+def _is_uncommon(word: str) -> bool:
+    """CLIP numbers its tokens from common to rare. Favourite triggers such as ohwx and sks are single rare ones."""
+    ids = clip_tokenizer().encode(word).ids
+    return len(ids) > 1 or ids[0] > 40_000

@@ -1,0 +1,1 @@
+"""Writing to caption files. Nothing else changes a dataset."""

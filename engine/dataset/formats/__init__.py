@@ -1,0 +1,1 @@
+"""One reader for each kind of dataset, and what they share. Start reading at `reading.py`."""

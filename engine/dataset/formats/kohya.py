@@ -1,0 +1,199 @@
+"""kohya's dataset config, in TOML or JSON, and those of musubi-tuner and diffusion-pipe, which take after it."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+from ...errors import Problem, TagloomError, blaming
+from ...settings import Setting
+from ..images.loading import is_image
+from ..join import balanced
+from .kohya_captions import as_kohya_reads
+from .layers import Layer
+from .lists import Row, full_path, locate, parse_json, path_starts, read_caption_table, read_rows
+from .reader import TEXT, Reader
+from .side_files import note_unread
+
+Values = dict[str, Any]
+
+_TEXTS = (
+    *("image_dir", "metadata_file", "class_tokens", "caption_extension", "caption_prefix", "caption_suffix"),
+    *("caption_separator", "keep_tokens_separator", "secondary_separator"),
+)
+_KEYS = {
+    setting.name: setting
+    for setting in (
+        Setting("num_repeats", float, 1, "", 0, 10_000),
+        Setting("keep_tokens", int, 0, "", 0, 2000),
+        *(Setting(name, float, 0, "", 0, 1) for name in ("caption_dropout_rate", "caption_tag_dropout_rate")),
+        *(Setting(name, bool, False, "") for name in ("is_reg", "shuffle_caption", "flip_aug", "enable_wildcard")),
+        *(Setting(name, str, "", "") for name in _TEXTS),
+    )
+}
+_OTHER_NAMES = {"image_directory": "image_dir", "path": "image_dir", "image_jsonl_file": "metadata_file"}
+_OPTIONS = {
+    "multiply": "num_repeats",
+    "regularises": "is_reg",
+    "shuffle_tags": "shuffle_caption",
+    "cond_dropout": "caption_dropout_rate",
+    "tag_dropout": "caption_tag_dropout_rate",
+    "one_line": "enable_wildcard",
+    "wildcards": "enable_wildcard",
+}
+_ALWAYS_SO = {
+    "enable_bucket": True,
+    "enable_ar_bucket": True,
+    "bucket_no_upscale": False,
+    "bucket_reso_steps": 64,
+    "color_aug": False,
+    "random_crop": False,
+    "alpha_mask": False,
+    "resize_interpolation": "lanczos",
+    "caption_dropout_every_n_epochs": 0,
+    "token_warmup_step": 0,
+    "validation_split": 0,
+    "network_multiplier": 1,
+}
+_ONLY_FOR_CACHES = ("cache_info", "cache_directory")
+_OUR_SETTINGS = {
+    "resolution": "resolution",
+    "resolutions": "resolution",
+    "batch_size": "batch_size",
+    "alpha_mask": "masked_loss",
+    "validation_split": "validation_images",
+    "caption_dropout_every_n_epochs": "caption_dropout",
+}
+_NEEDS = "It needs [[datasets]], and [[datasets.subsets]] with an image_dir."
+
+
+def read_toml(reader: Reader, path: str) -> None:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib  # here, so that a host without it can read every other format
+
+    try:
+        content = tomllib.loads(reader.text(path).replace("\xa0", " "))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        remedy = r"Put Windows paths in single quotes, like 'C:\pictures'."
+        raise TagloomError(f"not valid TOML ({error})", remedy, path) from None
+    read_config(reader, path, content)
+
+
+def as_json_config(path: str, text: str) -> Values | None:
+    """None for a JSON file that is a list of images instead."""
+    content = parse_json(path, text, numbers_as_text=False) if '"datasets"' in text else None
+    return content if isinstance(content, dict) and isinstance(content.get("datasets"), list) else None
+
+
+def read_config(reader: Reader, path: str, content: Values) -> None:
+    with blaming(path):
+        if "directory" in content:  # diffusion-pipe's
+            subsets = content.pop("directory")
+            content = {"general": content, "datasets": [{"subsets": subsets}]}
+        _honoured(reader, path, content, "general", "datasets")
+        general = _honoured(reader, path, content.get("general", {}))
+        for dataset in _tables(content, "datasets"):
+            common = general | _honoured(reader, path, dataset, "subsets")
+            is_flat = "subsets" not in dataset and _source(common)  # musubi-tuner's
+            first = len(reader.examples)
+            sources = set()
+            for subset in [{}] if is_flat else _tables(dataset, "subsets"):
+                values = common | _honoured(reader, path, subset)
+                source = full_path(os.path.dirname(path), _source(values))
+                if source in sources:
+                    cause = f"one dataset names {_source(values)!r} twice, and as in kohya only the first counts"
+                    reader.warnings.append(Problem(cause, "Remove the second.", path, kind="unused_key"))
+                elif values.get("num_repeats", 1):
+                    sources.add(source)
+                    with reader.collecting(path):
+                        _read_subset(reader, path, values)
+                else:
+                    cause = f"num_repeats is 0, so {_source(values)!r} is left out"
+                    reader.warnings.append(Problem(cause, "To train it, raise that.", path, kind="no_repeats"))
+            reader.examples[first:] = balanced(reader.examples[first:])
+
+
+def _source(values: Values) -> str:
+    return values.get("metadata_file") or values.get("image_dir", "")
+
+
+def _tables(table: Values, key: str) -> list[Any]:
+    if not isinstance(tables := table.get(key), list):
+        raise TagloomError("not a dataset config of images", _NEEDS)
+    return tables
+
+
+def _honoured(reader: Reader, path: str, table: Any, *nested: str) -> Values:
+    if not isinstance(table, dict):
+        raise TagloomError(f"expected a table, not {str(table)[:40]}", "Compare it with kohya's examples.")
+    values = {}
+    for key, value in table.items():
+        name = _OTHER_NAMES.get(key, key)
+        if value is None:  # JSON's null
+            continue
+        if name in _KEYS:
+            values[name] = _KEYS[name].parse(value)
+        elif key not in (*nested, *_ONLY_FOR_CACHES) and _ALWAYS_SO.get(key) != value:
+            remedy = "Training goes on without it."
+            if key in _OUR_SETTINGS:
+                remedy = f"Use Tagloom's setting {_OUR_SETTINGS[key]}."
+            reader.warnings.append(Problem(f"{key} = {value!r} is not honoured", remedy, path, kind="unused_key"))
+    return values
+
+
+def _read_subset(reader: Reader, path: str, values: Values) -> None:
+    separator = values.get("caption_separator", "")
+    reader.separator = separator if separator and separator.strip() != "," else reader.settings.caption_separator
+    starts = path_starts(path)
+    folder = _image_folder(reader, values["image_dir"], starts) if values.get("image_dir") else None
+    if name := values.get("metadata_file"):
+        if not (listed := locate(reader, name, starts)):
+            raise TagloomError(f"the metadata_file {name!r} is not there", "Correct the path.")
+        _read_images(reader, read_rows(reader, listed, reader.errors, folder), values)
+    elif folder:
+        files = reader.disk.listing(folder)
+        images = list(filter(is_image, files.files))
+        tables = files.find("captions", (".json",))[:1]
+        described = {row.image: row.layers for table in tables for row in read_caption_table(reader, table)}
+        paths = (os.path.join(folder, image) for image in images)
+        _read_images(reader, [Row(image, described.get(image, [])) for image in paths], values)
+        note_unread(reader, files, images)
+        if not images:
+            reader.warnings.append(Problem("no images", "A subset's subfolders are not read.", folder, kind="empty"))
+    else:
+        raise TagloomError("a subset has no image_dir", "Add one.")
+
+
+def _read_images(reader: Reader, rows: list[Row], values: Values) -> None:
+    shared = [Layer(None, _options(reader, values))]
+    ending = values.get("caption_extension", "").lower()
+    suffixes = tuple({"." + ending.lstrip("."), ending}) if ending else TEXT  # such as txt, or _tags.txt
+    for image, layers in rows:
+        with reader.collecting(image):
+            folder, name = os.path.split(image)
+            layers = layers or reader.sidecars(reader.disk.listing(folder), name, suffixes)
+            if values.get("class_tokens") and not any(layer.caption for layer in layers):
+                layers = [*layers, reader.text_layer(image, values["class_tokens"])]
+            example = reader.listed(image, layers, shared)
+            reader.examples.append(example._replace(caption=as_kohya_reads(reader, example.caption, layers, values)))
+
+
+def _options(reader: Reader, values: Values) -> Values:
+    options = {ours: values[theirs] for ours, theirs in _OPTIONS.items() if theirs in values}
+    if "flip_aug" in values:
+        options["flip_p"] = 0.5 if values["flip_aug"] else 0.0
+    if "keep_tokens" in values:
+        options["keep_tags"] = max(values["keep_tokens"] - 1, 0)
+    if values.get("is_reg"):
+        options["loss_scale"] = reader.settings.regularisation_weight
+    return options
+
+
+def _image_folder(reader: Reader, name: str, starts: list[str]) -> str:
+    for start in starts:
+        with suppress(TagloomError):
+            return reader.disk.listing(full_path(start, name)).folder
+    remedy = r"Correct it, and put Windows paths in single quotes, like 'C:\pictures'."
+    raise TagloomError(f"the image_dir {name!r} is not there", remedy)

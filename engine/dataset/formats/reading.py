@@ -1,0 +1,73 @@
+"""From what the user named to a dataset, whatever its format."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from ...errors import TagloomError
+from ...files import typed_path
+from ...settings import DatasetSettings
+from ..dataset import Dataset
+from ..join import regularised
+from .folder import read_folder
+from .index import Index
+from .kohya import as_json_config, read_config, read_toml
+from .lists import MAX_LIST_BYTES, read_list
+from .reader import Reader
+
+
+def _read_table(reader: Reader, path: str) -> None:
+    text = reader.text(path, MAX_LIST_BYTES)
+    if path.lower().endswith(".json") and (config := as_json_config(path, text)):
+        read_config(reader, path, config)
+    else:
+        read_list(reader, path, text)
+
+
+_FILES: dict[str, Callable[[Reader, str], None]] = {
+    ".toml": read_toml,
+    **dict.fromkeys((".json", ".jsonl", ".csv", ".tsv"), _read_table),
+}
+_WANTED = "Give the folder that holds your images, a kohya dataset TOML, or a JSON, JSONL or CSV list."
+
+
+def read_dataset(settings: DatasetSettings) -> Dataset:
+    dataset = _read(settings)
+    if not settings.regularisation_data:
+        return dataset
+    others = _read(replace(settings, data=settings.regularisation_data, regularisation_weight=1))
+    return regularised(dataset, others, settings.regularisation_weight)
+
+
+def _read(settings: DatasetSettings) -> Dataset:
+    if not settings.data:
+        raise TagloomError("No dataset is set", _WANTED)
+    path = typed_path(settings.data)
+    if not path.exists():
+        raise TagloomError("no such folder or file", _WANTED, path)
+    if not (read := read_folder if path.is_dir() else _FILES.get(path.suffix.lower())):
+        raise TagloomError("not a dataset", _WANTED, path)
+    index = Index(str(path))
+    if not (dataset := index.dataset(settings)):
+        reader = Reader(settings, str(path if path.is_dir() else path.parent), index.load("yaml"))
+        with reader.collecting(str(path)):
+            read(reader, str(path))
+        index.keep(dataset := reader.dataset(), reader)
+    if not dataset.examples and not dataset.errors:
+        remedy = "Add jpg, png, webp or bmp files, or pick another dataset."
+        raise TagloomError("no images found", "\n".join([remedy, *map(str, dataset.warnings[:10])]), path)
+    source = replace(settings, data=str(path), regularisation_data=None)
+    return replace(dataset, sources=(source,), skip_bad_files=settings.skip_bad_files)
+
+
+def dataset_stamp(settings: DatasetSettings) -> str:
+    """Changes when a caption or an image is edited, added or removed."""
+    dataset = read_dataset(settings)
+    digest = hashlib.sha256(ascii(dataset).encode())
+    for example in dataset.examples:
+        with suppress(OSError):
+            status = os.stat(example.path)
+            digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}".encode())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Opening pictures, and the sizes that they train at."""

@@ -1,0 +1,1 @@
+"""What flow-matching transformers with separate files have in common."""

@@ -1,0 +1,117 @@
+"""A transformer with its parts in folders or separate files, frozen text encoders and peft's LoRA format."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from ...captions.draw import Draw
+from ...captions.limit import NO_TOKEN
+from ...captions.tokenizer import T5_END, t5_tokenizer
+from ...errors import TagloomError
+from ...settings.tokenizers import T5_TOKENS
+from ...weights.filling import tensors_digest
+from ...weights.key_map import in_original_layout, turned
+from ...weights.lora_file import ALPHA, DOWN, UP, bare_layer, split_key
+from ...weights.places import Place
+from ..model import Model, Targets
+from .spec import overflows_in_fp16
+
+
+class FlowModel(Model):
+    denoiser_part = "transformer"
+    latent_channels = 16
+    lora_format = "peft"
+    vae_class: Any
+    exported: Mapping[str, str]  # the parts in a model file, with their prefixes
+
+    @abstractmethod
+    def lora_name(self, path: str) -> str:
+        """Of the denoiser's layer at that path, in the files that Tagloom writes."""
+
+    @abstractmethod
+    def second_tokenizer(self) -> tuple[Tokenizer, int]:
+        """Beside T5's, with the most tokens that its encoder is given."""
+
+    def new_vae(self) -> nn.Module:
+        with torch.device("meta"):
+            return self.vae_class.from_config(self.checkpoint.configs["vae"])
+
+    def tokenize(self, draws: Iterable[Draw], ids: Tensor) -> Tensor:
+        """T5's ids with their end marker, and the second tokenizer's: both of the whole caption."""
+        second, most = self.second_tokenizer()
+        tokens = torch.full((len(ids), 2, max(most, T5_TOKENS + 1)), NO_TOKEN)
+        for rows, draw in zip(tokens, draws, strict=True):
+            found = [*t5_tokenizer().encode(draw.caption).ids, T5_END], second.encode(draw.caption).ids[:most]
+            for row, values in zip(rows, found, strict=True):
+                row[: len(values)] = torch.tensor(values)
+        return tokens
+
+    def load_denoiser(self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False) -> None:
+        if dtype == torch.float16:
+            raise overflows_in_fp16()
+        super().load_denoiser(device, dtype, eight_bit)
+
+    def autoencoder_digest(self) -> str:
+        tensors = self.new_vae().state_dict()
+        encoder = {name: tensors[name] for name in sorted(tensors) if not name.startswith("decoder.")}
+        numbers = {name: self.checkpoint.configs["vae"].get(name) for name in ("scaling_factor", "shift_factor")}
+        return tensors_digest(str(numbers), self.read("vae", encoder))
+
+    def loaded_vae(self, device: torch.device) -> Any:
+        network = self.new_vae()
+        self.load(network, "vae", device, torch.float32)
+        return network
+
+    def export(self, path: Path, trained: dict[str, dict[str, Tensor]], metadata: dict[str, str]) -> None:
+        """The diffusion model alone, under its original names, in bf16."""
+        tensors = {}
+        for part, prefix in self.exported.items():
+            named = trained["denoiser"] if part == self.denoiser_part else self.text_encoders[part].state_dict()
+            narrowed = {name: tensor.to("cpu", torch.bfloat16) for name, tensor in named.items()}
+            for key, tensor in in_original_layout(narrowed, partial(self.place, part)).items():
+                tensors[prefix + key] = tensor
+        save_file(tensors, path, metadata)
+
+    def eight_bit_layers(self) -> list[str]:
+        inner = {layer for block in self.blocks() for layer in block.modules() if isinstance(layer, nn.Linear)}
+        return [path for path, layer in self.denoiser.named_modules() if layer in inner]
+
+    def lora_targets(self, text: bool, convolutions: bool = False) -> Targets:
+        """The blocks' attention and feed-forward layers, and whichever others the initial LoRA adapts."""
+        paths = [path for path in self.eight_bit_layers() if ".norm" not in path]
+        layers = self._lora_layers
+        paths += [path for name in self.checkpoint.extra_lora_layers for path, _, _ in layers.get(name, ())]
+        return {self.lora_name(path): (self.denoiser, path) for path in paths}
+
+    def renamed_lora(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Layers that the original stacks into one share its down factor, and each takes its rows of the up factor."""
+        renamed = {}
+        for key, tensor in tensors.items():
+            layer, kind = split_key(key)
+            stack = self._lora_layers.get(bare_layer(layer), [])
+            if not stack or (kind == UP and len(tensor) != sum(outputs for _, _, outputs in stack)):
+                raise TagloomError(f"its layer {layer} does not fit this model", "Use the model it was trained on.")
+            for path, place, outputs in stack:
+                start = place.start or 0
+                own = tensor if kind in (DOWN, ALPHA) else turned(tensor[start : start + outputs], place)
+                renamed[f"{self.lora_name(path)}.{kind}"] = own
+        return renamed
+
+    @cached_property
+    def _lora_layers(self) -> dict[str, list[tuple[str, Place, int]]]:
+        """For each bare name that a LoRA may use, the path, place and outputs of the linear layers that it means."""
+        layers: dict[str, list[tuple[str, Place, int]]] = {}
+        for path, layer in self.denoiser.named_modules():
+            if isinstance(layer, nn.Linear):
+                place = self.place("transformer", f"{path}.weight")
+                original = bare_layer(place.key.removesuffix(".weight"))
+                layers.setdefault(original, []).append((path, place, layer.out_features))
+                layers[bare_layer(path)] = [(path, Place(path), layer.out_features)]
+        return layers

@@ -1,0 +1,101 @@
+"""FLUX.1 behind the family protocol."""
+
+import torch
+from diffusers import AutoencoderKL, FluxTransformer2DModel
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import T5Config, T5EncoderModel
+
+from ...captions.tokenizer import clip_tokenizer
+from ...settings import TrainSettings
+from ...settings.tokenizers import CHUNK_TOKENS, T5_TOKENS
+from ...weights.places import Place
+from ..checkpoint import Checkpoint
+from ..flow.model import FlowModel
+from ..parts.autoencoders import Vae
+from ..parts.clip_encoder import ClipEncoder
+from ..parts.t5 import t5_place
+from ..parts.vae import vae_key
+from .keys import flux_place
+from .spec import CLIP_L, SCHNELL, SCHNELL_TOKENS
+
+
+class Flux(FlowModel):
+    vae_class = AutoencoderKL
+    text_window = 32  # 16 captions: T5's attention holds 64 square matrices for each
+
+    def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
+        self.checkpoint = checkpoint
+        configs = checkpoint.configs
+        is_schnell = checkpoint.variant == SCHNELL
+        self.exported = {"transformer": ""}
+        self.schedule = {"prediction_type": "flow", "training_shift": None, "sampling_shift": None}
+        self.takes_cfg = not (is_schnell or configs["transformer"].get("guidance_embeds"))
+        self._t5_length = T5_TOKENS + 1
+        if is_schnell:
+            self._t5_length = SCHNELL_TOKENS + 1
+            self.schedule["sampling_shift"] = 1.0
+        with torch.device("meta"):
+            self.denoiser = FluxTransformer2DModel.from_config(configs["transformer"])
+            clip = ClipEncoder(CLIP_L, configs["text_encoder"], 1, False)
+            clip.text_projection = nn.Identity()
+            self.text_encoders = {
+                "text_encoder": clip,
+                "text_encoder_2": T5EncoderModel(T5Config.from_dict(configs["text_encoder_2"])).encoder,
+            }
+
+    def place(self, part: str, name: str) -> Place:
+        if part == "vae":
+            return Place(vae_key(self.checkpoint.configs[part], name))
+        if part == "text_encoder_2":
+            return t5_place(name)
+        if part == "text_encoder":
+            return Place(name)
+        return flux_place(name, self.denoiser.inner_dim)
+
+    def blocks(self) -> list[nn.Module]:
+        return [*self.denoiser.transformer_blocks, *self.denoiser.single_transformer_blocks]
+
+    def load_autoencoder(self, device: torch.device) -> Vae:
+        return Vae(self.loaded_vae(device))
+
+    def second_tokenizer(self) -> tuple[Tokenizer, int]:
+        return clip_tokenizer(), CHUNK_TOKENS
+
+    def encode_text(self, tokens: Tensor) -> dict[str, Tensor]:
+        """T5 reads all its places without a mask, as in the model's own training. CLIP gives only its pooled output."""
+        conditioning = {
+            "states": self.text_encoders["text_encoder_2"](tokens[:, 0, : self._t5_length].clamp(min=0))[0],
+            "pooled": self.text_encoders["text_encoder"](tokens[:, 1:, :CHUNK_TOKENS])[1],
+        }
+        if self.denoiser.config.guidance_embeds:  # trained at 1, the distilled guidance stays as it is
+            conditioning["guidance"] = torch.ones(len(tokens), device=tokens.device)
+        return conditioning
+
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
+        patches = functional.pixel_unshuffle(noisy, 2)
+        states = conditioning["states"].to(noisy.dtype)
+        axes = (torch.arange(size, device=noisy.device, dtype=torch.float32) for size in (1, *patches.shape[2:]))
+        predicted = self.denoiser(
+            hidden_states=patches.flatten(2).transpose(1, 2),
+            encoder_hidden_states=states,
+            pooled_projections=conditioning["pooled"].to(noisy.dtype),
+            timestep=time,
+            img_ids=torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flatten(0, 2),
+            txt_ids=torch.zeros(states.shape[1], 3, device=noisy.device),
+            guidance=conditioning.get("guidance"),
+            return_dict=False,
+        )[0]
+        return functional.pixel_shuffle(predicted.transpose(1, 2).unflatten(2, patches.shape[2:]), 2)
+
+    def lora_name(self, path: str) -> str:
+        return f"transformer.{path}"
+
+    def metadata(self, lora: bool) -> dict[str, str]:
+        kind = "dev" if self.denoiser.config.guidance_embeds else "schnell"
+        return {
+            "ss_base_model_version": "flux1",
+            "modelspec.architecture": f"flux-1-{kind}/lora" if lora else f"flux-1-{kind}",
+            "modelspec.implementation": "https://github.com/black-forest-labs/flux",
+        }

@@ -1,0 +1,126 @@
+"""What training needs from a model family. The loop sees a model only through this."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from diffusers import ModelMixin
+from torch import Tensor, nn
+
+from ..captions.draw import Draw
+from ..errors import TagloomError, blaming
+from ..weights.filling import fill
+from ..weights.key_map import MissingWeight, read_mapped
+from ..weights.listing import Weights
+from ..weights.places import Place
+from .checkpoint import Checkpoint, Config
+
+Conditioning = dict[str, Tensor]
+Targets = dict[str, tuple[nn.Module, str]]  # for each name in a LoRA file, the network and path of its layer
+
+
+class Autoencoder(Protocol):
+    def encode(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """From [batch, 3, height, width] in -1..1 to the latents' mean and deviation, scaled for the denoiser."""
+
+    def decode(self, latents: Tensor, tile: int) -> Tensor:
+        """Back to pixels, at most `tile` pixels a side at a time."""
+
+
+class Model(ABC):
+    """It is built from a checkpoint and the settings, with its networks on the meta device: no weights are read yet."""
+
+    checkpoint: Checkpoint
+    denoiser: ModelMixin
+    denoiser_part: str  # its name in the checkpoint
+    text_encoders: Mapping[str, nn.Module]
+    schedule: Config  # its prediction_type chooses the objective, which reads the rest
+    latent_channels: int
+    latent_step = 8  # pixels to a latent's side
+    text_window: int  # rows of tokens that a GPU encodes at once
+    takes_cfg = True  # whether its samples are drawn with classifier-free guidance
+    lora_format: str  # kohya or peft
+
+    @abstractmethod
+    def place(self, part: str, name: str) -> Place:
+        """Its key map."""
+
+    @abstractmethod
+    def autoencoder_digest(self) -> str:
+        """Changes whenever the latents would."""
+
+    @abstractmethod
+    def load_autoencoder(self, device: torch.device) -> Autoencoder: ...
+
+    @abstractmethod
+    def blocks(self) -> list[nn.Module]:
+        """The denoiser's repeated parts, each of which can be checkpointed or compiled."""
+
+    @abstractmethod
+    def tokenize(self, draws: Iterable[Draw], ids: Tensor) -> Tensor:
+        """[batch, rows, token], for `encode_text`. `ids` are the draws in the checkpoint's tokenizer, in chunks."""
+
+    @abstractmethod
+    def encode_text(self, tokens: Tensor) -> Conditioning:
+        """With the entry `guidance`, the model is distilled: samples set that in place of CFG."""
+
+    @abstractmethod
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning, geometry: Tensor) -> Tensor:
+        """`geometry` is [batch, 6]: the image's height and width, the crop's top and left, the bucket's size."""
+
+    @abstractmethod
+    def lora_targets(self, text: bool, convolutions: bool = False) -> Targets:
+        """Names share a fused layer, in its order."""
+
+    @abstractmethod
+    def metadata(self, lora: bool) -> dict[str, str]:
+        """What tells hosts which family a file belongs to."""
+
+    @abstractmethod
+    def export(self, path: Path, trained: dict[str, dict[str, Tensor]], metadata: dict[str, str]) -> None:
+        """Write a file that the hosts load. `trained` holds the weights of "denoiser" and of any text encoder."""
+
+    def stand_in_text(self, tokens: Tensor) -> Conditioning:
+        """The shapes that `encode_text` gives, for tokens on the meta device."""
+        return self.encode_text(tokens)
+
+    def fuse_projections(self) -> None:  # noqa: B027
+        """Merge layers that read the same input. After it the denoiser can be adapted, but not exported."""
+
+    def renamed_lora(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A LoRA file's tensors under the names of `lora_targets`, whichever trainer wrote it."""
+        return tensors
+
+    def eight_bit_layers(self) -> list[str]:
+        """The paths of the denoiser's layers that can be held in 8 bits."""
+        return []
+
+    def load_denoiser(self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False) -> None:
+        """Fill it with frozen weights."""
+        self.load(self.denoiser, self.denoiser_part, device, dtype, self.eight_bit_layers() if eight_bit else ())
+
+    def load_text_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
+        for part, encoder in self.text_encoders.items():
+            self.load(encoder, part, device, dtype)
+
+    def load(
+        self, network: nn.Module, part: str, device: torch.device, dtype: torch.dtype, eight_bit: Collection[str] = ()
+    ) -> None:
+        """On the meta device it reads nothing."""
+        expected = network.state_dict()
+        named = expected.items() if device.type == "meta" else self.read(part, expected)
+        with blaming(self.checkpoint.source(part)):
+            fill(network, named, device, dtype, set(eight_bit))
+
+    def read(self, part: str, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        try:
+            yield from read_mapped(self.weights(part), expected, partial(self.place, part))
+        except MissingWeight as missing:
+            remedy = "Use a complete file of the usual layout."
+            raise TagloomError(f"the {part} lacks {missing.args[0]}", remedy, self.checkpoint.source(part)) from None
+
+    def weights(self, part: str) -> Weights:
+        return self.checkpoint.weights(part)

@@ -1,0 +1,1 @@
+"""Text encoders and VAEs that several families use."""

@@ -1,0 +1,65 @@
+"""CLIP text encoders: their sizes and their keys."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ...captions.tokenizer import END, START
+from ...weights.listing import Shapes, count_keys
+from ...weights.places import Place, renamed
+from ..checkpoint import Config
+
+_OPEN_CLIP = {
+    "text_model.embeddings.token_embedding": "token_embedding",
+    "text_model.embeddings.position_embedding.weight": "positional_embedding",
+    "text_model.final_layer_norm": "ln_final",
+    "text_model.encoder.layers": "transformer.resblocks",
+    "layer_norm1": "ln_1",
+    "layer_norm2": "ln_2",
+    "fc1": "c_fc",
+    "fc2": "c_proj",
+    "self_attn": "attn",
+}
+
+
+@dataclass(frozen=True)
+class Encoder:
+    part: str
+    prefix: str  # in a single file
+    lora_prefix: str
+    open_clip: bool = False  # other key names and activation, and it pads with 0
+    pooled: bool = False
+
+
+def clip_config(encoder: Encoder, width: int, layers: int, inner: int) -> dict[str, Any]:
+    return {
+        "hidden_size": width,
+        "projection_dim": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": max(width // 64, 1),
+        "hidden_act": "gelu" if encoder.open_clip else "quick_gelu",
+        "bos_token_id": START,
+        "eos_token_id": END,
+    }
+
+
+def sized_clip(encoder: Encoder, shapes: Shapes) -> Config:
+    key = (
+        "transformer.resblocks.{}.mlp.c_fc.weight"
+        if encoder.open_clip
+        else "text_model.encoder.layers.{}.mlp.fc1.weight"
+    )
+    inner, width = shapes[key.format(0)]
+    return clip_config(encoder, width, count_keys(shapes, key.format), inner)
+
+
+def clip_place(encoder: Encoder, config: Config, name: str) -> Place:
+    if not encoder.open_clip:
+        return Place(name)
+    if name == "text_projection.weight":
+        return Place("text_projection", transposed=True)
+    key = renamed(name, _OPEN_CLIP)
+    if shared := re.fullmatch(r"(.+)\.([qkv])_proj\.(weight|bias)", key):
+        return Place(f"{shared[1]}.in_proj_{shared[3]}", "qkv".index(shared[2]) * config["hidden_size"])
+    return Place(key)

@@ -1,1 +1,0 @@
-"""The flow-matching transformers: FLUX.1 and Anima."""

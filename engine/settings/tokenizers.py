@@ -1,0 +1,18 @@
+"""The tokenizers that captions can be counted with. Each family names its own; captions/tokenizer.py builds them."""
+
+from typing import NamedTuple
+
+CHUNK_TOKENS = 75  # CLIP's, without its markers
+T5_TOKENS = 511  # without the end marker
+DEFAULT_TOKENIZER = "clip"  # while no model is known
+
+
+class TokenLimits(NamedTuple):
+    chunk: int  # the tokens that its text encoder reads at once
+    most: int
+
+
+TOKEN_LIMITS = {
+    "clip": TokenLimits(CHUNK_TOKENS, 4 * CHUNK_TOKENS),
+    "t5": TokenLimits(T5_TOKENS, T5_TOKENS),
+}

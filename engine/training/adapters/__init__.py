@@ -1,0 +1,1 @@
+"""Which weights learn, and which file comes out. settings/adapters.py lists them."""

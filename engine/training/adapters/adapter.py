@@ -1,0 +1,57 @@
+"""What the rest of training needs from an adapter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from ...families.model import Model
+from ...settings import TrainSettings
+
+Exporter = Callable[[Path, dict[str, str]], None]  # writes to a path, with metadata
+
+
+class WeightRole(NamedTuple):
+    """What decides a weight's optimizer group."""
+
+    of_text_encoder: bool
+    rate_factor: float = 1
+    decays: bool = True
+
+
+class Adapter(ABC):
+    """It is built on a loaded model, from the settings and the seed."""
+
+    parameters: dict[str, nn.Parameter]
+    roles: dict[str, WeightRole]
+    leaves: list[nn.Parameter]  # the same weights, in the tensors that autograd gives gradients to
+    passing_bytes: int  # held only during a step, beside activations
+
+    @abstractmethod
+    def clear_gradients(self) -> None: ...
+
+    @abstractmethod
+    def export_bytes(self) -> int: ...
+
+    @abstractmethod
+    def exporter(self) -> Exporter:
+        """Takes the weights as they are now. Every process must ask, though only one writes."""
+
+    def begin(self) -> None:  # noqa: B027
+        """Called when training starts from no state."""
+
+    def bound(self) -> AbstractContextManager[Any]:
+        """Wraps the forward and the backward pass."""
+        return nullcontext()
+
+    def metadata(self) -> dict[str, Any]:
+        """In kohya's terms."""
+        return {}
+
+
+def make_adapter(model: Model, settings: TrainSettings, seed: int) -> Adapter:
+    return resolve_name(settings.adapter_spec.constructor)(model, settings, seed)

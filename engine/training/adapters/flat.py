@@ -1,0 +1,154 @@
+"""Adapters that wrap a model's layers. Their weights lie in one buffer: one cast and one gradient serve all."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ...families.model import Model, Targets
+from ...randomness import generator
+from ...settings import TrainSettings
+from .adapter import Adapter, Exporter, WeightRole
+
+
+class TensorKind(NamedTuple):
+    """One of the tensors that an adapter has for a layer."""
+
+    attribute: str  # under which the layer finds it
+    key: str  # after the layer's name, in states and files
+    scale: float = 1  # the layer gets it multiplied by this
+    stays_wide: bool = False  # in fp32, whatever type the layer computes in
+    rate_factor: float = 1
+    decays: bool = True
+
+
+class AdaptedLayer(nn.Module):
+    """It holds the frozen layer. The adapter's tensors are lent to it for each pass."""
+
+    def __init__(self, base: Any, parts: int) -> None:
+        """A fused layer has several `parts` of equal size, with an adapter for each."""
+        super().__init__()
+        self.base = base
+        self.parts = parts
+        self.like: Tensor = getattr(base, "steps", base.weight.data)[:0]  # of the type that it computes in
+
+
+class FlatAdapter(Adapter):
+    """A subclass declares its tensors, their start values, its layers and its file."""
+
+    def __init__(self, model: Model, settings: TrainSettings, seed: int) -> None:
+        self.model = model
+        self.settings = settings
+        if self.shares_projections():
+            model.fuse_projections()
+        targets = model.lora_targets(settings.train_text_encoder, settings.conv_rank > 0)
+        self.layers = self._attach(targets)
+        starts = {
+            name: self.start_values(layer, generator(seed, "lora", name))
+            for layer, names in self.layers.items()
+            for name in names
+        }
+        # For each kind of tensor, the layers that have it, and its shape with the parts of a fused layer stacked.
+        self._shapes: dict[TensorKind, dict[AdaptedLayer, torch.Size]] = {kind: {} for kind in self.kinds()}
+        self.roles = {}
+        values = {}
+        for kind, shapes in self._shapes.items():
+            for layer, names in self.layers.items():
+                for name in (name for name in names if kind.key in starts[name]):
+                    key = f"{name}.{kind.key}"
+                    values[key] = starts[name][kind.key]
+                    self.roles[key] = WeightRole(targets[name][0] is not model.denoiser, kind.rate_factor, kind.decays)
+                    shapes[layer] = _stacked(values[key].shape, len(names))
+        self._like = next(iter(self.layers)).like
+        self._lay_out(values)
+
+    @abstractmethod
+    def kinds(self) -> list[TensorKind]: ...
+
+    @abstractmethod
+    def wrap(self, base: nn.Linear | nn.Conv2d, parts: int) -> AdaptedLayer: ...
+
+    @abstractmethod
+    def start_values(self, layer: AdaptedLayer, random: np.random.Generator) -> dict[str, Tensor]:
+        """By their keys, for one part of the layer."""
+
+    @abstractmethod
+    def file_tensors(self) -> dict[str, Tensor]:
+        """Copies on the CPU, as its file holds them."""
+
+    def shares_projections(self) -> bool:
+        """Whether its layers can have several parts."""
+        return False
+
+    @contextmanager
+    def bound(self) -> Iterator[None]:
+        """It must span the backward pass too, for checkpointing."""
+        sizes = [[shape.numel() for shape in shapes.values()] for shapes in self._shapes.values()]
+        stretches = self.flat.split(list(map(sum, sizes)))
+        for (kind, shapes), stretch, own_sizes in zip(self._shapes.items(), stretches, sizes, strict=True):
+            if kind.scale != 1:
+                stretch = stretch * kind.scale
+            if not kind.stays_wide:
+                stretch = stretch.to(self._like.dtype)
+            for (layer, shape), piece in zip(shapes.items(), stretch.split(own_sizes), strict=False):
+                vars(layer)[kind.attribute] = piece.view(shape)
+        try:
+            yield
+        finally:  # a lent weight would keep this pass's autograd graph alive
+            for kind, shapes in self._shapes.items():
+                for layer in shapes:
+                    del vars(layer)[kind.attribute]
+
+    def clear_gradients(self) -> None:
+        assert self.flat.grad is not None
+        self.flat.grad.zero_()
+
+    def export_bytes(self) -> int:
+        return 2 * len(self.flat)
+
+    def exporter(self) -> Exporter:
+        return partial(save_file, self.file_tensors())
+
+    def _attach(self, targets: Targets) -> dict[AdaptedLayer, list[str]]:
+        places: dict[tuple[nn.Module, str], list[str]] = {}
+        for name, place in targets.items():
+            places.setdefault(place, []).append(name)
+        layers = {}
+        for (network, path), names in places.items():
+            parent, _, child = path.rpartition(".")
+            base: Any = network.get_submodule(path)
+            layer = self.wrap(base, len(names))
+            setattr(network.get_submodule(parent), child, layer)
+            layers[layer] = names
+        return layers
+
+    def _lay_out(self, values: dict[str, Tensor]) -> None:
+        """Optimizers and states see views of the buffer, which keeps Adafactor's shapes."""
+        self.flat = nn.Parameter(torch.cat([value.flatten().to(self._like.device) for value in values.values()]))
+        self.flat.grad = torch.zeros_like(self.flat)
+        self.leaves = [self.flat]
+        sizes = [value.numel() for value in values.values()]
+        self.parameters = {}
+        views = zip(values.items(), self.flat.data.split(sizes), self.flat.grad.split(sizes), strict=True)
+        for (key, value), weights, gradients in views:
+            self.parameters[key] = nn.Parameter(weights.view(value.shape))
+            self.parameters[key].grad = gradients.view(value.shape)
+        # Each weight's cast and its gradient. The fp32 gradients that follow come when the activations are gone.
+        self.passing_bytes = 4 * len(self.flat)
+
+
+def kaiming_uniform(shape: Sequence[int], random: np.random.Generator) -> Tensor:
+    """As peft and kohya start a factor."""
+    bound = math.prod(shape[1:]) ** -0.5
+    return torch.from_numpy(random.uniform(-bound, bound, shape)).float()
+
+
+def _stacked(shape: torch.Size, parts: int) -> torch.Size:
+    return torch.Size((parts * shape[0], *shape[1:]))

@@ -1,0 +1,1 @@
+"""From the plan to tensors: the latent cache and the batches."""

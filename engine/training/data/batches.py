@@ -1,0 +1,118 @@
+"""Turning the plan's picks into batches, ahead of the steps that take them."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...ahead import ahead
+from ...captions.draw import Draw
+from ...dataset.caption_set import CaptionSet, Picks
+from ...families.model import Conditioning, Model
+from ...randomness import generator, uniform
+from ...runs.job import Job
+from ..batch import Batch
+from ..predictor import Predictor
+from .latents import LatentCache
+
+_DEPTH = 4
+
+
+class Share(NamedTuple):
+    """What this process trains in one pass."""
+
+    picks: Picks
+    tokens: Tensor
+    weight: float  # of each image in its step
+    text: Conditioning
+
+
+class Step(NamedTuple):
+    epoch: int
+    batches: list[Batch]
+    caption_lines: str  # of all processes; empty unless the captions are logged
+
+
+_Planned = tuple[list[Share], str]
+
+
+def steps(job: Job, cache: LatentCache, done: int, predictor: Predictor, encode: bool) -> Iterator[Step]:
+    """The steps from after `done` to the job's end. With `encode`, their text comes encoded."""
+    settings = job.settings
+    hardware = predictor.hardware
+    planned = job.plan.batches(done * settings.accumulation)
+    groups = (list(islice(planned, settings.accumulation)) for _ in range(done, job.last_step))
+
+    def share_out(group: list[Picks]) -> _Planned:
+        shares = []
+        lines = []
+        weight = 1 / sum(len(picks.rows) for picks in group)
+        for picks in group:
+            tokens, draws = tokenize(predictor.model, job.captions, picks)
+            if settings.log_captions:
+                lines += [draw.to_json() + "\n" for draw in draws()]
+            for places in hardware.team.shares(len(tokens), settings.batch_size):
+                if len(places):
+                    shares.append(Share(picks.take(places), tokens[places], weight, {}))
+                else:  # a process without an image must still take part, so it trains one that does not count
+                    shares.append(Share(picks.take(slice(1)), tokens[:1], 0, {}))
+        return shares, "".join(lines)
+
+    def prepare_step(step: _Planned) -> Step:
+        shares, lines = step
+        return Step(
+            shares[-1].picks.epoch, [prepare(job, cache, share).map(hardware.pinned) for share in shares], lines
+        )
+
+    window = hardware.text_window(predictor.model.text_window)
+    shared = ahead(share_out, groups, 1, _DEPTH + window // (settings.accumulation * settings.batch_size))
+    return ahead(prepare_step, _encoded(shared, predictor.encode, window) if encode else shared, 1, _DEPTH)
+
+
+def tokenize(model: Model, captions: CaptionSet, picks: Picks) -> tuple[Tensor, Callable[[], Iterator[Draw]]]:
+    """With a way to read the captions, which costs more than their tokens."""
+    draft = captions.draft(picks)
+    draws = partial(captions.read, picks, draft)
+    return model.tokenize(draws(), torch.from_numpy(captions.recipe.limit.tokens(draft)).long()), draws
+
+
+def _encoded(planned: Iterator[_Planned], encode: Callable[[Tensor], Conditioning], window: int) -> Iterator[_Planned]:
+    """Captions are known ahead, so a frozen text encoder takes about `window` rows of their tokens at once."""
+    for first in planned:
+        held = [first]
+        rows = _rows(first)
+        while rows < window and (step := next(planned, None)):
+            held.append(step)
+            rows += _rows(step)
+        tokens = [share.tokens for shares, _ in held for share in shares]
+        with torch.no_grad():
+            text = encode(torch.cat(tokens))
+        pieces = zip(*(tensor.split(list(map(len, tokens))) for tensor in text.values()), strict=True)
+        for shares, lines in held:
+            yield [share._replace(text=dict(zip(text, next(pieces), strict=True))) for share in shares], lines
+
+
+def _rows(step: _Planned) -> int:
+    return sum(share.tokens.shape[:2].numel() for share in step[0])
+
+
+def prepare(job: Job, cache: LatentCache, share: Share) -> Batch:
+    picks = share.picks
+    columns = []
+    keys = job.captions.keys(picks)
+    for row, key, flip in zip(picks.rows, keys, uniform(keys, "flip").tolist(), strict=True):
+        picture = job.pictures[row]
+        framing = job.framings[row]
+        mean, deviation, mask = cache.read((row, flip < job.flip_chances[row]))
+        posterior_noise, noise = generator(key, "noise").standard_normal((2, *mean.shape), np.float32)
+        if offset := job.settings.noise_offset:  # Guttenberg, 2023
+            noise = noise + offset * generator(key, "offset").standard_normal((len(noise), 1, 1), np.float32)
+        weights = mask * (job.captions.dataset.examples[row].loss_scale * share.weight)
+        geometry = (picture.height, picture.width, framing.top, framing.left, framing.height, framing.width)
+        columns.append((mean + deviation * posterior_noise, noise, weights, uniform(key, "time")[0], geometry))
+    tensors = (torch.from_numpy(np.array(column, np.float32)) for column in zip(*columns, strict=True))
+    return Batch._make([*tensors, share.tokens, share.text])

@@ -1,0 +1,1 @@
+"""The device, the processes that share a run, and how they are stopped."""

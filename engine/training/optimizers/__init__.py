@@ -1,0 +1,1 @@
+"""From gradients to changed weights. settings/optimizers.py lists the optimizers."""

@@ -1,0 +1,1 @@
+"""What a run leaves: states, saves, samples, validation losses and its journal."""

@@ -1,0 +1,136 @@
+"""What a run leaves at certain steps: states, saves, validation losses, samples and the result.
+
+All processes take the same way through this, since sharded weights need each of them. The leader writes.
+"""
+
+import shutil
+from pathlib import Path
+
+from PIL.PngImagePlugin import PngInfo
+
+from ...errors import TagloomError
+from ...files import publishing
+from ...runs.account import Account
+from ...runs.job import Job
+from ...runs.run import Run
+from ..data.latents import LatentCache
+from ..machine.stop import Stop
+from ..optimizers.learner import Learner
+from ..predictor import Predictor
+from .journal import Journal
+from .metadata import describe_training
+from .samples import draw_samples
+from .state import prune_states, save_state, state_bytes
+from .validation import validation_loss
+
+_SAVES_AHEAD = 20  # a far end is often meant as "until I stop it"
+
+
+class Outputs:
+    def __init__(
+        self,
+        run: Run,
+        job: Job,
+        predictor: Predictor,
+        learner: Learner,
+        cache: LatentCache,
+        journal: Journal,
+        stop: Stop,
+    ) -> None:
+        self._run = run
+        self._job = job
+        self._predictor = predictor
+        self._learner = learner
+        self._cache = cache
+        self._journal = journal
+        self._team = learner.team
+        self._stopping = lambda: self._team.any(stop.wanted)
+        self._drawn = Account.read(run).progress.samples
+
+    def check_space(self, step: int) -> None:
+        settings = self._job.settings
+        run = self._run
+        coming = (self._job.last_step - 1) // settings.state_interval - step // settings.state_interval + 1
+        states = 0
+        if step < self._job.last_step:  # a new state is whole before an old one goes
+            states = min(coming, max(settings.keep_states + 1 - len(run.states()), 1))
+        models = min(coming, _SAVES_AHEAD) if settings.save_every else 1
+        needed = states * state_bytes(self._learner) + models * self._predictor.adapter.export_bytes()
+        if needed > (free := shutil.disk_usage(run.folder).free):
+            cause = f"this run needs {_size(needed)}, and its disk has {_size(free)} free"
+            raise TagloomError(cause, "Make room and resume, or keep fewer states and saves.", run.folder)
+
+    def after(self, step: int) -> bool:
+        """Returns whether to stop here."""
+        if self._is_due(step, self._job.settings.state_interval):
+            self._save_state(step)
+        self.complete(step)
+        if stopping := self._stopping() and step < self._job.last_step:
+            self._save_state(step)
+            self._export(step)
+        return stopping
+
+    def complete(self, step: int) -> None:
+        """Make what is due at this step and missing. A kill may have come between a state and these."""
+        job = self._job
+        settings = job.settings
+        run = self._run
+        journal = self._journal
+        if settings.save_every and step % settings.save_every == 0 and job.first_step < step < job.last_step:
+            self._export(step)
+        if self._job.held_out and self._is_due(step, settings.state_interval):
+            with journal.aside("Validating"), self._learner.saved_weights():
+                if (loss := validation_loss(self._predictor, self._job, self._cache, self._stopping)) is not None:
+                    journal.validated(loss)
+        if settings.samples and self._is_due(step, settings.sample_every or settings.state_interval):
+            self._sample(step)
+        if step == self._job.last_step and not self._team.any(run.has_result()):
+            self._write_model(step, run.result)
+            if self._team.leads:
+                run.extension_mark.unlink(missing_ok=True)
+
+    def _is_due(self, step: int, interval: int) -> bool:
+        return step % interval == 0 or step in (self._job.first_step, self._job.last_step)
+
+    def _save_state(self, step: int) -> None:
+        if not self._team.any((state := self._run.state_at(step)).folder.exists()):
+            save_state(self._learner, state, {"caption_bytes": self._journal.settle()})
+            if self._team.leads:
+                prune_states(self._run, self._job.settings.keep_states)
+
+    def _export(self, step: int) -> None:
+        if not self._team.any(step in self._run.saves()):
+            self._write_model(step, self._run.save_at(step))
+
+    def _write_model(self, step: int, path: Path) -> None:
+        with self._learner.saved_weights():
+            write = self._predictor.adapter.exporter()
+            if self._team.leads:
+                with publishing(path) as scratch:
+                    write(scratch, describe_training(path.stem, self._job, self._predictor, step))
+
+    def _sample(self, step: int) -> None:
+        prompts = self._job.sample_prompts
+        paths = [self._run.sample_at(step, number) for number in range(len(prompts))]
+        if self._stopping() or self._team.any({(step, number) for number in range(len(paths))} <= self._drawn):
+            return
+        with self._journal.aside("Drawing samples"), self._learner.saved_weights():
+            try:
+                for number, image in enumerate(
+                    draw_samples(self._predictor, prompts, self._job.captions, self._stopping)
+                ):
+                    if not self._team.leads:
+                        break
+                    (details := PngInfo()).add_text("Description", prompts[number])
+                    with publishing(paths[number]) as scratch:
+                        image.save(scratch, "PNG", pnginfo=details)
+                    self._journal.sampled(number, image)
+            except RuntimeError as error:  # a picture is not worth a run
+                if "out of memory" not in str(error) or self._team.size > 1:  # the others would wait for it
+                    raise
+                self._journal.note(f"The samples of step {step} did not fit the card. Training goes on.")
+        self._predictor.hardware.release_memory()
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -1,0 +1,1 @@
+"""What is held where: planned on meta tensors, and then followed as the model loads."""

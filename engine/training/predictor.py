@@ -1,0 +1,65 @@
+"""The model with its adapter, as forward passes need it: for steps, samples and validation alike."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..families.model import Conditioning, Model
+from ..settings import TrainSettings
+from .adapters.adapter import Adapter
+from .batch import Batch
+from .machine.hardware import Hardware
+from .objectives import make_objective
+
+
+class Predictor:
+    def __init__(self, model: Model, adapter: Adapter, settings: TrainSettings, hardware: Hardware) -> None:
+        self.model = model
+        self.adapter = adapter
+        self.settings = settings
+        self.hardware = hardware
+        self.objective = make_objective(model.schedule, settings, hardware.device)
+
+    def loss(self, batch: Batch) -> Tensor:
+        noised = self.objective.add_noise(batch.latents, batch.noise, batch.timestep_quantiles)
+        prediction = self.predict(noised.noisy, noised.time, batch.text or self.encode(batch.tokens), batch.geometry)
+        errors = self._errors(prediction, noised.target)
+        return ((errors * batch.weights).flatten(1).mean(1) * noised.weights).sum()
+
+    def encode(self, tokens: Tensor) -> Conditioning:
+        with self._autocast() if self.settings.train_text_encoder else nullcontext():
+            return self.model.encode_text(tokens.to(self.hardware.device))
+
+    def predict(self, noisy: Tensor, time: Tensor, text: Conditioning, geometry: Tensor) -> Tensor:
+        with self._autocast():
+            return self.model.predict(noisy.to(self.hardware.dtype), time, text, geometry).float()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Nothing within this changes the training."""
+        with torch.no_grad(), self.adapter.bound():
+            yield
+        if hasattr(self.model.denoiser, "reshard"):  # FSDP may keep the outermost weights whole until a backward pass
+            self.model.denoiser.reshard()
+
+    def _errors(self, prediction: Tensor, target: Tensor) -> Tensor:
+        if self.settings.loss == "huber":  # doubled, so that small errors count as they do in mse
+            return 2 * functional.huber_loss(prediction, target, reduction="none", delta=self.settings.huber_delta)
+        return functional.mse_loss(prediction, target, reduction="none")
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        """Only where it is needed: a LoRA's frozen weights are in the compute type, and it would only add casts."""
+        if weight_dtype(self.settings, self.hardware) == self.hardware.dtype:
+            return nullcontext()
+        return self.hardware.autocast()
+
+
+def weight_dtype(settings: TrainSettings, hardware: Hardware) -> torch.dtype:
+    """Of the model's own weights."""
+    if not settings.trains_base:
+        return hardware.dtype
+    return torch.bfloat16 if settings.fused_backward else torch.float32
