@@ -100,7 +100,9 @@ def ui(values: Values) -> None:
 def run_demo(values: Values) -> None:
     """Teach a tiny model a new shape: offline, and in a minute on a CPU."""
     folder = typed_path(values.get("out") or next(p for p in numbered(Path(), "tagloom-demo") if not p.exists()))
-    data, model, run = folder / "data", folder / "model", folder / "run"
+    data = folder / "data"
+    model = folder / "model"
+    run = folder / "run"
     if taken := [path for path in (data, model, run) if path.exists()]:
         raise TagloomError(f"{taken[0]}: already exists, and nothing is overwritten. Pick another --out.")
     from .engine.demo.model import write_model
@@ -183,7 +185,9 @@ def _show_progress(worker: Worker) -> None:
         for progress in worker.follow():
             for note in progress.notes[noted:]:
                 bar.write(note, file=sys.stderr)
-            noted, bar.total, bar.desc = len(progress.notes), progress.total, progress.describe()
+            noted = len(progress.notes)
+            bar.total = progress.total
+            bar.desc = progress.describe()
             bar.update(progress.done - bar.n)
 
 

@@ -54,7 +54,9 @@ def _parser(commands: Mapping[str, Command]) -> argparse.ArgumentParser:
         groups = {title: command.add_argument_group(title) for title in _GROUPS}
         for flag in flags:
             default = "" if flag.default is None else f" Default: {str(flag.default).lower()}."
-            shape = "[true|false]" if flag.kind is bool else "|".join(flag.choices) or "N" * (flag.kind is not str)
+            shape = (
+                "[true|false]" if flag.kind is bool else "|".join(flag.choices) or ("N" if flag.kind is not str else "")
+            )
             group = next((groups[title] for title in _GROUPS if flag in _GROUPS[title].values()), command)
             group.add_argument(f"--{flag.name}", metavar=shape or None, help=flag.help + default)
     return parser
@@ -71,7 +73,8 @@ def _spell_out(arguments: Sequence[str], flags: Mapping[str, Setting]) -> Iterat
         typed, equals, value = argument[2:].partition("=")
         name = typed.replace("-", "_")
         if (negated := flags.get(name.removeprefix("no_"))) and name not in flags and negated.kind is bool:
-            name, value = negated.name, "false"
+            name = negated.name
+            value = "false"
         elif name not in flags:
             remedy = suggestion(name, flags) if flags else "Name the command first. See: tagloom --help"
             raise TagloomError(f"Unknown flag --{typed}. {remedy}")

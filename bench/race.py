@@ -137,7 +137,8 @@ class Race:
         )
 
     def _settings(self) -> dict[str, object]:
-        return {name: getattr(self, name) for name in ("mode", "resolution", "batch_size", "steps")} | {"rank": RANK}
+        settings = {name: getattr(self, name) for name in ("mode", "resolution", "batch_size", "steps")}
+        return settings | {"rank": RANK}
 
     def _data(self) -> Path:
         if not (folder := self.scratch / f"data-{self.resolution}" / f"{REPEATS}_photo").exists():

@@ -52,7 +52,8 @@ def decode(path: str | Path, data: bytes, encoding: str = DEFAULT_ENCODING) -> t
     if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
         return "", True  # UnicodeDammit takes an empty result for a failure
     decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding])
-    text, found = decoded.unicode_markup or "", decoded.original_encoding or ""
+    text = decoded.unicode_markup or ""
+    found = decoded.original_encoding or ""
     legacy = not found.startswith("utf")
     misread = legacy and (found != encoding or (found == DEFAULT_ENCODING and re.search(r"[^\0-\x7f]{4}", text)))
     if misread or "\0" in text or decoded.contains_replacement_characters:
@@ -90,7 +91,7 @@ def publishing(target: Path) -> Iterator[Path]:
 
 
 def _rename(source: Path, target: Path) -> None:
-    for _ in range(50 * (os.name == "nt")):  # Windows refuses while a virus scanner reads a new file
+    for _ in range(50 if os.name == "nt" else 0):  # Windows refuses while a virus scanner reads a new file
         with suppress(PermissionError):
             source.replace(target)
             return

@@ -41,7 +41,8 @@ def _quoted(text: str) -> str:
 
 class YamlFile:
     def __init__(self, path: str, text: str) -> None:
-        self.path, self.text = path, text
+        self.path = path
+        self.text = text
 
     def mapping(self) -> dict[str, Node]:
         """The file's keys. An empty file has none."""
@@ -96,7 +97,8 @@ class YamlFile:
         return self.error(line, cause, f"Check the indentation, and put text in quotes: {key}{quoted}")
 
     def _node(self, event: Any, events: Iterator[Any], depth: int) -> Node:
-        line, kind = event.start_mark.line + 1, type(event)
+        line = event.start_mark.line + 1
+        kind = type(event)
         if event.anchor or event.tag:
             raise self.misread(line, "YAML aliases and types (*, &, !) are not read")
         if kind is yaml.ScalarEvent:

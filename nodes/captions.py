@@ -14,7 +14,8 @@ from ..engine.dataset.checks.rules import preview_warnings
 from ..engine.settings import schema
 from .inputs import CAPTIONS, CAPTIONS_INPUT, Inputs, Node, chosen, widgets
 
-_PREVIEW_IMAGES, _PREVIEW_EPOCHS = 4, 3
+_PREVIEW_IMAGES = 4
+_PREVIEW_EPOCHS = 3
 
 
 class CaptionNode(Node):

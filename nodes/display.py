@@ -17,7 +17,8 @@ class Meter:
     """The node's progress bar, its line of text and its live picture. Showing raises once the user has cancelled."""
 
     def __init__(self, node_id: str | None) -> None:
-        self._node_id, self._bar = node_id, ProgressBar(1)
+        self._node_id = node_id
+        self._bar = ProgressBar(1)
         self._shown: tuple[int, int, str] = (0, 0, "")
 
     def show(self, done: int, total: int, text: str = "", picture: Image.Image | None = None) -> None:

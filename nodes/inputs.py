@@ -9,7 +9,9 @@ from ..engine.settings import SETTINGS
 
 Inputs = dict[str, tuple[Any, ...]]
 
-CAPTIONS, STATE, TRAIN_SETTINGS = "TAGLOOM_CAPTIONS", "TAGLOOM_STATE", "TAGLOOM_SETTINGS"
+CAPTIONS = "TAGLOOM_CAPTIONS"
+STATE = "TAGLOOM_STATE"
+TRAIN_SETTINGS = "TAGLOOM_SETTINGS"
 CAPTIONS_INPUT: Inputs = {"captions": (CAPTIONS, {"tooltip": "From Load Captions, or from a node after it."})}
 NODE_ID: Any = {"node_id": "UNIQUE_ID"}
 _FINE = {"learning_rate": 1e-7, "text_encoder_lr": 1e-7, "ema_decay": 1e-4}
@@ -46,7 +48,8 @@ def widget(name: str, **overrides: Any) -> tuple[Any, ...]:
     elif unset:
         options["default"] = ""
     if unset and isinstance(kind, list):
-        kind, options["default"] = ["auto", *kind], "auto"
+        kind = ["auto", *kind]
+        options["default"] = "auto"
     return kind, options | overrides
 
 

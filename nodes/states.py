@@ -38,7 +38,8 @@ class ApplyState(Node):
         trained: Any = (
             _load(path) if family_of(Run.of(state).checkpoint()).is_whole else (sd.load_diffusion_model(path),)
         )
-        model, clip = model.clone(), clip.clone()
+        model = model.clone()
+        clip = clip.clone()
         model.add_patches(trained[0].get_key_patches("diffusion_model."), strength, 1 - strength)
         if settings.train_text_encoder:
             patches = trained[1].get_key_patches().items()

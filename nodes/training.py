@@ -106,7 +106,8 @@ def _train(run: Run, meter: Meter) -> None:
         for progress in worker.follow():
             picture = None
             if (latest := max(progress.samples, default=None)) and latest != shown and run.sample_at(*latest).exists():
-                picture, shown = load_pixels(str(run.sample_at(*latest))), latest
+                picture = load_pixels(str(run.sample_at(*latest)))
+                shown = latest
             meter.show(progress.done, progress.total, progress.describe(), picture)
     if not run.has_result():
         raise model_management.InterruptProcessingException

@@ -23,7 +23,8 @@ def checkpoint_path(name: str) -> str:
 
 def note_tokenizers(request: dict[str, Any]) -> dict[str, Any]:
     """Captions that lead to models of both kinds, or to none, are counted as for SD."""
-    graph, found = request.get("prompt", {}), defaultdict(set)
+    graph = request.get("prompt", {})
+    found = defaultdict(set)
     for node in graph.values():
         if node.get("class_type") == "TagloomTrainStep" and isinstance(name := node["inputs"].get("checkpoint"), str):
             with suppress(TagloomError, OSError):  # Train Step says what is wrong with it
@@ -40,7 +41,8 @@ def note_tokenizers(request: dict[str, Any]) -> dict[str, Any]:
 
 def _leading_to(graph: dict[str, Any], node: dict[str, Any]) -> set[str]:
     """The IDs of the nodes that its captions come through."""
-    earlier, waiting = set(), [node]
+    earlier = set()
+    waiting = [node]
     while waiting:
         for link in map(waiting.pop().get("inputs", {}).get, ("captions", "more")):
             if isinstance(link, list) and link[0] in graph and link[0] not in earlier:

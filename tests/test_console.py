@@ -64,7 +64,7 @@ def test_closing_the_terminal_saves_and_ends_every_process(tmp_path, data, model
 @POSIX
 def test_a_worker_under_nohup_still_ignores_a_hangup():
     script = (
-        "import signal; from tagloom.engine.training.stop import Stop; stop = Stop(None, 0, print);"
+        "import signal; from tagloom.engine.training.machine.stop import Stop; stop = Stop(None, 0, print);"
         "stop.wait_for_saves(); signal.raise_signal(signal.SIGHUP); print(stop.wanted)"
     )
     assert subprocess.check_output(["nohup", sys.executable, "-c", script], text=True).strip() == "False"

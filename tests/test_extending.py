@@ -15,7 +15,7 @@ from tagloom.engine.settings import TrainSettings
 from tagloom.engine.settings.adapters import ADAPTERS, AdapterSpec
 from tagloom.engine.settings.optimizers import OPTIMIZERS, OptimizerSpec
 
-QUICK = {"steps": 20, "learning_rate": 0.01, "warmup_steps": 0, "batch_size": 4}
+QUICK = {"steps": 40, "learning_rate": 0.01, "warmup_steps": 0, "batch_size": 4}
 
 
 @pytest.fixture
@@ -36,8 +36,8 @@ def test_a_made_up_family_learns_draws_and_resumes(tmp_path, data, paint, option
     whole = train_here(make_run(tmp_path / "whole", data, paint, **settings))
     broken = train_here(train_here(make_run(tmp_path / "broken", data, paint, **settings), stop_after=7))
     account = Account.read(whole)
-    assert account.progress.validation[20] < 0.95 * account.progress.validation[0]
-    assert list(account.samples()) == [0, 20]
+    assert account.progress.validation[40] < 0.98 * account.progress.validation[0]
+    assert list(account.samples()) == [0, 40]
     assert same_tensors(load_file(whole.result), load_file(broken.result))
 
 

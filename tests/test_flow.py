@@ -32,10 +32,10 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from tagloom.engine.captions.tokenizer import qwen_tokenizer, qwen_vocabulary
+from tagloom.engine.checkpoints.finder import find_checkpoint
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.checkpoint import Checkpoint
-from tagloom.engine.families.sd.layout import describe_file
-from tagloom.engine.families.table import open_model
+from tagloom.engine.families.table import family_of, open_model
 from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.data.batches import tokenize
@@ -274,7 +274,9 @@ def test_real_size_names_and_shapes_convert_back(tmp_path, monkeypatch, family, 
     monkeypatch.setattr("tagloom.engine.families.flow.model.save_file", lambda tensors, *_: stored.update(tensors))
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_: tensor)
     model.export(None, weights_of(model), {})
-    found = describe_file(tmp_path, {key: list(tensor.shape) for key, tensor in stored.items()})
+    found = family_of(model.checkpoint).describe_file(
+        tmp_path, {key: list(tensor.shape) for key, tensor in stored.items()}, {}
+    )
     assert found.configs == {part: configs[part] for part in model.exported}
     if family == "flux":
         converted, kind = (
@@ -314,9 +316,7 @@ def test_a_run_learns_resumes_exactly_and_shuffles_anew(tmp_path, data, folders,
     assert Account.read(whole).progress.validation[8] < Account.read(whole).progress.validation[0]
     assert len({json.loads(line)["caption"] for line in whole.caption_log.open()}) > 20
     if "mode" in options:
-        assert (
-            describe_file(whole.result, {k: list(t.shape) for k, t in load_file(whole.result).items()}).family == family
-        )
+        assert find_checkpoint(str(whole.result)).family == family
     else:
         started, (batch, *_) = ready(make_job(data, folders[family], initial_lora=whole.result, **options))
         trained = load(whole.job(), whole.latest_state(), SimpleNamespace(count=print, note=print))[0]

@@ -3,7 +3,7 @@ import shutil
 import pytest
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
-from kit import blank_configs, caption, loaded, same_tensors, tokens, weights_of
+from kit import SD_FAMILIES, blank_configs, caption, loaded, same_tensors, tokens, weights_of
 from safetensors.torch import load_file, save_file
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
@@ -12,7 +12,8 @@ from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.checkpoint import Checkpoint
 from tagloom.engine.families.sd.layout import describe_file
 from tagloom.engine.families.sd.single_file import _placed
-from tagloom.engine.families.table import FAMILIES, open_model
+from tagloom.engine.families.sd.variants import part_prefix
+from tagloom.engine.families.table import open_model
 from tagloom.engine.settings import TrainSettings
 
 CPU = torch.device("cpu")
@@ -53,7 +54,7 @@ def test_conditioning_equals_transformers(models, family, clip_skip):
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SD_FAMILIES)
 def test_unfilled_chunks_change_nothing_and_filled_ones_do(models, family):
     model, short, long = loaded(models[family]), caption("a cat"), caption("a cat", *["red hat"] * 40)
     wide, narrow = predict(model, tokens(short, long, max_tokens=225)), predict(model, tokens(short, long))
@@ -62,7 +63,7 @@ def test_unfilled_chunks_change_nothing_and_filled_ones_do(models, family):
     assert not torch.allclose(wide[1], narrow[1], atol=1e-3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SD_FAMILIES)
 def test_a_single_file_is_the_same_model_as_its_folder(models, files, family):
     folder, file = loaded(models[family]), loaded(files[family])
     assert file.checkpoint.family == family
@@ -72,7 +73,7 @@ def test_a_single_file_is_the_same_model_as_its_folder(models, files, family):
     assert predict(file, tokens(caption("a cat"))).equal(predict(folder, tokens(caption("a cat"))))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SD_FAMILIES)
 def test_diffusers_converts_our_single_file_back_to_the_same_weights(models, files, family):
     from diffusers.loaders import single_file_utils as convert
 
@@ -99,7 +100,7 @@ def test_real_sizes_are_read_back_from_the_shapes(tmp_path, family, millions, kn
     assert round(sum(weight.numel() for weight in model.denoiser.parameters()) / 1e6, 1) == millions
     networks = {"unet": model.denoiser, "vae": model._vae, **model.text_encoders}
     shapes = {
-        checkpoint.prefix(part) + key: list(tensor.shape)
+        part_prefix(family, part) + key: list(tensor.shape)
         for part, network in networks.items()
         for key, tensor in _placed(checkpoint, part, network.state_dict()).items()
     }
@@ -111,7 +112,7 @@ def test_real_sizes_are_read_back_from_the_shapes(tmp_path, family, millions, kn
     assert len(model.lora_targets(text=False)) == (722 if family == "sdxl" else 192)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SD_FAMILIES)
 def test_an_untrained_round_trip_is_identical(tmp_path, files, family):
     original = {key: tensor.half() for key, tensor in load_file(files[family]).items()}
     original |= {"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0), "alphas_cumprod": torch.rand(1000)}

@@ -9,8 +9,8 @@ from kit import make_job, make_run, ready, same_tensors, train_here, trained_wei
 from safetensors.torch import load_file
 
 from tagloom.engine.errors import TagloomError
+from tagloom.engine.families.table import FAMILIES
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.settings.presets import complete
 from tagloom.engine.training.data.batches import steps
 from tagloom.engine.training.data.latents import LatentCache
 from tagloom.engine.training.optimizers.schedules import rate_share
@@ -190,8 +190,8 @@ def test_a_falling_schedule_can_be_chained_up_to_its_end_only(tmp_path, data, mo
 
 def test_presets_fill_only_what_is_left_open():
     def values(family, names, **settings):
-        done = complete(TrainSettings(**settings), family, 512)
-        assert complete(done, family, 512) == done
+        done = FAMILIES[family].complete(TrainSettings(**settings), 512)
+        assert FAMILIES[family].complete(done, 512) == done
         return [getattr(done, name) for name in names.split()]
 
     assert values("sd15", "mode rank alpha learning_rate optimizer") == ["lora", 16, 16, 1e-4, "adamw"]

@@ -128,7 +128,7 @@ def test_a_file_larger_than_the_address_space_is_recognised_without_torch(tmp_pa
         large.write(len(header).to_bytes(8, "little") + header + body)
         large.truncate(large.tell() + size)  # sparse
     script = (
-        "import resource, sys; from tagloom.engine.families.finder import find_checkpoint;"
+        "import resource, sys; from tagloom.engine.checkpoints.finder import find_checkpoint;"
         "resource.setrlimit(resource.RLIMIT_AS, (16 * 10**9,) * 2);"
         "print(find_checkpoint(sys.argv[1]).family, 'torch' in sys.modules)"
     )

@@ -89,7 +89,7 @@ def test_out_of_memory_names_settings_that_need_less(tmp_path, data, models):
 def test_broken_weights_under_a_finite_loss_are_not_saved(tmp_path, data, models, monkeypatch):
     step = Trainer.step
 
-    def breaking(trainer, batches, number):
+    def breaking(trainer, batches, number, replays):
         loss = step(trainer, batches, number)
         trainer.adapter.leaves[0].data[0] /= number != 2
         return loss

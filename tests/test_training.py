@@ -121,7 +121,7 @@ def test_half_precision_keeps_fp32_weights_and_nearly_the_same_loss(data, models
     half, _ = ready(make_job(data, models["sdxl"], mode=mode, precision=precision))
     assert half.updater.scaler.is_enabled() == (precision == "fp16")
     assert {parameter.dtype for parameter in half.adapter.parameters.values()} == {torch.float32}
-    assert next(half.model.text_encoders["text_encoder"].parameters()).element_size() == 2
+    assert next(half.predictor.model.text_encoders["text_encoder"].parameters()).element_size() == 2
     for number, batch in enumerate(planned, 1):
         assert half.step([batch], number).item() == pytest.approx(exact.step([batch], number).item(), rel=0.05)
 

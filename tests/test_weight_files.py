@@ -291,7 +291,7 @@ def test_an_older_schnell_run_keeps_512_tokens_even_when_its_model_has_moved(tmp
     assert trainer.predictor.encode(batch.tokens)["states"].shape[1] == 512
     found = make_job(photo, shutil.copytree(flow["schnell"].folder, tmp_path / "moved")).checkpoint
     moved = run.checkpoint().moved_to(found)
-    assert (moved.path, moved.schnell, moved.digest()) == (found.path, False, run.job().checkpoint_digest)
+    assert (moved.path, moved.variant, moved.digest()) == (found.path, "", run.job().checkpoint_digest)
 
 
 IGNORED = [

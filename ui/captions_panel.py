@@ -19,7 +19,8 @@ from .library import Library, Values
 from .widgets import Form
 
 _EPOCHS = Setting("Epochs shown", int, 3, "", 1, 12)
-_COUNTED_DRAWS, _TAGS_SHOWN = 20_000, 25
+_COUNTED_DRAWS = 20_000
+_TAGS_SHOWN = 25
 
 
 class CaptionCalls(NamedTuple):
@@ -32,7 +33,8 @@ class CaptionCalls(NamedTuple):
 
 class CaptionsPanel:
     def __init__(self, library: Library, form: Form) -> None:
-        self._library, self._form = library, form
+        self._library = library
+        self._form = form
         with gr.Row():
             with gr.Column(scale=1):
                 form.settings("shuffle_tags", "keep_tags", "weighted_shuffle", "max_tokens")
@@ -62,7 +64,8 @@ class CaptionsPanel:
                     form.add("exposure", gr.HTML)
 
     def wire(self) -> CaptionCalls:
-        form, settings = self._form, [*schema(*CAPTION_GROUPS), "model"]
+        form = self._form
+        settings = [*schema(*CAPTION_GROUPS), "model"]
         preview = form.call(self.preview, [*settings, "image", "epoch", "shown", "scratch"], "preview chances tried")
         exposure = form.call(self._exposure, settings, "exposure")
         reload = self._editor.wire(preview, exposure)
@@ -76,7 +79,8 @@ class CaptionsPanel:
     def preview(self, values: Values) -> dict[str, Any]:
         def of_image() -> str:
             captions, row = selected(self._library, values)
-            example, count = captions.dataset.examples[row], len(captions.dataset.examples)
+            example = captions.dataset.examples[row]
+            count = len(captions.dataset.examples)
             head = markup.head(thumbnail(example.path, 320), f"{example.name} ({row + 1} of {count})")
             answer["chances"] = _chances(captions, row, "In this image")
             return head + _draws(captions, row, values)
@@ -98,10 +102,8 @@ class CaptionsPanel:
             found = measure_exposure(captions, 0, epochs)
         except (TagloomError, OSError):  # the preview says why
             return {"exposure": ""}
-        verdict, chart = (
-            markup.message("\n".join(exposure_verdict(found))),
-            markup.exposure(found.tags[:_TAGS_SHOWN], True),
-        )
+        verdict = markup.message("\n".join(exposure_verdict(found)))
+        chart = markup.exposure(found.tags[:_TAGS_SHOWN], True)
         return {"exposure": f"<h3>In the dataset, rarest first</h3>{verdict}{chart}"}
 
     def _turn(self, step: int, values: Values) -> dict[str, Any]:
@@ -113,11 +115,12 @@ class CaptionsPanel:
 
 
 def _draws(captions: CaptionSet, row: int, values: Values) -> str:
-    first, count = EPOCH.parse(values.get("epoch", 0)), _EPOCHS.parse(values.get("shown", 3))
+    first = EPOCH.parse(values.get("epoch", 0))
+    count = _EPOCHS.parse(values.get("shown", 3))
     return "".join(markup.draw(show_draw(captions, row, epoch)) for epoch in range(first, first + count))
 
 
 def _chances(captions: CaptionSet, row: int, title: str) -> str:
     tags = sorted(own_exposure(captions, row).tags, key=lambda tag: tag.mean_position or 1e9)
     words = markup.message("How often each tag is seen, and its usual place among the tags.")
-    return f"<h3>{title}</h3>{words}{markup.exposure(tags[:200])}" * bool(tags)
+    return f"<h3>{title}</h3>{words}{markup.exposure(tags[:200])}" if tags else ""

@@ -18,13 +18,16 @@ from . import markup
 from .library import Library, Values
 from .widgets import Form
 
-_PAGE_SIZE, _SIDE, _EVERY = 24, 192, "all images"
+_PAGE_SIZE = 24
+_SIDE = 192
+_EVERY = "all images"
 _PAGE = Setting("The page", int, 1, "", -(10**9))
 
 
 class DatasetPanel:
     def __init__(self, library: Library, form: Form) -> None:
-        self._library, self._form = library, form
+        self._library = library
+        self._form = form
         with gr.Row():
             with gr.Column(scale=2):
                 with gr.Row():
@@ -47,7 +50,8 @@ class DatasetPanel:
 
     def wire(self) -> list[dict[str, Any]]:
         """Returns the calls that show it anew."""
-        form, inputs = self._form, [*SETTINGS, "find", "problem", "page", "tiled"]
+        form = self._form
+        inputs = [*SETTINGS, "find", "problem", "page", "tiled"]
         gallery = form.call(self.gallery, inputs, "gallery tiled rows paging")
         form.on_change(["find", "problem", "page"], gallery)
         return [gallery, form.call(self._report, SETTINGS, "report"), gallery]  # crops are known after the check
@@ -56,7 +60,8 @@ class DatasetPanel:
         def render() -> str:
             check = self._library.check(values)
             summary, *problems = check.summary(most=3)
-            buckets, count = check.facts["buckets"], max(check.facts["images"], 1)
+            buckets = check.facts["buckets"]
+            count = max(check.facts["images"], 1)
             chart = markup.shares(
                 (f"{b['width']} × {b['height']}", b["images"] / count, str(b["images"])) for b in buckets
             )
@@ -67,7 +72,8 @@ class DatasetPanel:
 
     def gallery(self, values: Values) -> dict[str, Any]:
         try:
-            examples, kind = self._library.captions(values).dataset.examples, PROBLEMS.get(values.get("problem", ""))
+            examples = self._library.captions(values).dataset.examples
+            kind = PROBLEMS.get(values.get("problem", ""))
             check = self._library.check(values) if self._library.has_checked or kind is not None else None
             rows = matching_rows(examples, check, values.get("find", ""), kind)
             pages = max(1, -(-len(rows) // _PAGE_SIZE))
@@ -76,7 +82,7 @@ class DatasetPanel:
             return {"gallery": [], "tiled": None, "rows": [], "paging": ""}
         shown = rows[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
         words = f"{len(rows)} of {len(examples)} images, page {page} of {pages}."
-        hint = " Click one to see its caption. What is dimmed is cropped off." * bool(rows)
+        hint = " Click one to see its caption. What is dimmed is cropped off." if rows else ""
         pairs = [(examples[row], check.framing_of(examples[row].path) if check else None) for row in shown]
         tiled = self._library.loads, [(example.path, example.name, framing) for example, framing in pairs]
         tiles = {"gallery": _tiles(pairs), "tiled": tiled} if values.get("tiled") != tiled else {}

@@ -26,7 +26,8 @@ def selected(library: Library, values: Values) -> tuple[CaptionSet, int]:
 
 class Editor:
     def __init__(self, library: Library, form: Form) -> None:
-        self._library, self._form = library, form
+        self._library = library
+        self._form = form
         form.add("main", gr.Textbox, label="Main prompt", info="It always comes first.")
         info = "One a line. For a weight, write: green eyes * 3"
         form.add("tags", gr.Textbox, label="Tags", info=info, lines=4, max_lines=14)
@@ -40,7 +41,8 @@ class Editor:
 
     def wire(self, *after_saving: dict[str, Any]) -> dict[str, Any]:
         """Returns the call that fills it."""
-        form, inputs = self._form, [*schema(DatasetSettings), "image"]
+        form = self._form
+        inputs = [*schema(DatasetSettings), "image"]
         load = form.call(self._load, inputs, f"{_FIELDS} saved")
         form["revert"].click(**load)
         save = form.call(self._save, [*inputs, "main", "tags", "tail", "stamp"], f"{_FIELDS} saved")
@@ -57,21 +59,24 @@ class Editor:
         except (TagloomError, OSError) as error:
             fields = {"main": "", "tags": "", "tail": gr.update(value="", visible=False), "saved": ""}
             return fields | {"inherited": markup.message(str(error), "warning"), "save": gr.update(interactive=False)}
-        own, inherited = files.own, markup.chips(Chip(tag, "tag", "") for tag in files.inherited)
-        notes = (markup.message("Inherited from folder files, and not saved here:") + inherited) * bool(inherited)
+        own = files.own
+        inherited = markup.chips(Chip(tag, "tag", "") for tag in files.inherited)
+        notes = markup.message("Inherited from folder files, and not saved here:") + inherited if inherited else ""
         return {
             "main": own.main,
             "tags": files.tag_lines,
             "tail": gr.update(value=own.tail, visible=bool(own.tail)),
             "stamp": (files.image, files.stamp),
-            "inherited": notes + markup.message("Saving joins the file's lines into one." * bool(own.lines), "warning"),
+            "inherited": notes
+            + markup.message(("Saving joins the file's lines into one." if own.lines else ""), "warning"),
             "save": gr.update(interactive=True),
             "saved": "",
         }
 
     def _save(self, values: Values) -> dict[str, Any]:
         try:
-            files, (image, stamp) = self._sidecars(values), values["stamp"]
+            files = self._sidecars(values)
+            (image, stamp) = values["stamp"]
             if image != files.image:
                 raise TagloomError("This text belongs to another image", "Press Revert, then edit again.")
             done = files.save(files.edited(*(values.get(name, "") for name in ("main", "tags", "tail"))), stamp)

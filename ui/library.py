@@ -30,7 +30,8 @@ MODEL_FILES = ("model", "initial_lora", *PART_FILES)
 
 class Library:
     def __init__(self, host: Host) -> None:
-        self.host, self._read = host, lru_cache(maxsize=2)(host.read_dataset)
+        self.host = host
+        self._read = lru_cache(maxsize=2)(host.read_dataset)
         self._peek = lru_cache(maxsize=4)(peek_checkpoint)
         self._pictures: dict[bool, Memory] = {}
         self._checked: tuple[Dataset, object, Check] | None = None
@@ -41,7 +42,8 @@ class Library:
         self._read.cache_clear()
         self._checked = None
         if pictures:
-            self._pictures, self.loads = {}, self.loads + 1
+            self._pictures = {}
+            self.loads = self.loads + 1
             self._peek.cache_clear()
 
     def captions(self, values: Values) -> CaptionSet:
@@ -85,7 +87,8 @@ class Library:
 
     def check(self, values: Values) -> Check:
         """The first one after a Load opens every image."""
-        captions, settings = self.captions(values), self.completed(values)
+        captions = self.captions(values)
+        settings = self.completed(values)
         key = (captions.recipe, settings.resolution, settings.global_batch, settings.accumulation, settings.masked_loss)
         with self._checking:  # a second page waits for the first one's result
             if not (checked := self._checked) or checked[0] is not captions.dataset or checked[1] != key:
@@ -99,7 +102,8 @@ class Library:
 
     def create_run(self, values: Values, counter: Counter) -> tuple[Run, str]:
         """From the files as they are now. Returns the check's report too."""
-        name, settings = safe_name(values.get("name", "")), self.settings(values)
+        name = safe_name(values.get("name", ""))
+        settings = self.settings(values)
         self.forget(pictures=False)
         job = plan_job(CaptionSet.from_settings(values, self._read), settings, counter=counter)
         return create_named_run(self.host.runs, name, job), "\n".join(job.check.describe(most=3))

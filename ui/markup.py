@@ -33,7 +33,7 @@ def bar(share: float, kind: str = "") -> str:
 def shares(rows: Iterable[tuple[str, float, str]], rare: float = 0) -> str:
     """A bar chart, from each row's name, share and figures."""
     return "".join(
-        f'<div class="tagloom-share"><span>{escape(name)}</span>{bar(share, "rare" * (share < rare))}'
+        f'<div class="tagloom-share"><span>{escape(name)}</span>{bar(share, "rare" if share < rare else "")}'
         f"<small>{escape(figures)}</small></div>"
         for name, share, figures in rows
     )
@@ -42,16 +42,17 @@ def shares(rows: Iterable[tuple[str, float, str]], rare: float = 0) -> str:
 def exposure(tags: Iterable[TagExposure], counted: bool = False) -> str:
     def figures(tag: TagExposure) -> str:
         place = f" · place {tag.mean_position:.1f}" if tag.mean_position else ""
-        return f"{tag.seen:.0%}{place}" + f" · {tag.images} image{'s' * (tag.images != 1)}" * counted
+        return f"{tag.seen:.0%}{place}" + (f" · {tag.images} image{'' if tag.images == 1 else 's'}" if counted else "")
 
     return shares(((tag.tag, tag.seen, figures(tag)) for tag in tags), RARELY)
 
 
 def chips(pieces: Iterable[Chip]) -> str:
-    return "".join(
-        f'<span class="tagloom-chip tagloom-{kind}">{escape(text)}{f"<small> ×{weight}</small>" * bool(weight)}</span>'
-        for text, kind, weight in pieces
-    )
+    def chip(text: str, kind: str, weight: str) -> str:
+        factor = f"<small> ×{weight}</small>" if weight else ""
+        return f'<span class="tagloom-chip tagloom-{kind}">{escape(text)}{factor}</span>'
+
+    return "".join(chip(*piece) for piece in pieces)
 
 
 def head(image: Image.Image | None, title: str) -> str:

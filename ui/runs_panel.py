@@ -93,7 +93,8 @@ class RunsPanel:
 
     def _extend(self, values: Values) -> dict[str, Any]:
         try:
-            run, training = self._run(values), self._host.training
+            run = self._run(values)
+            training = self._host.training
             if training.busy:
                 raise TagloomError("A run is training already. Stop it first.")
             moved = {name: values.get(field, "").strip() for name, field in _MOVED.items()}
@@ -108,7 +109,8 @@ class RunsPanel:
 
     def _send(self, values: Values) -> dict[str, Any]:
         def render() -> str:
-            run, steps = self._run(values), [word for word in str(values.get("model_step")).split() if word.isdecimal()]
+            run = self._run(values)
+            steps = [word for word in str(values.get("model_step")).split() if word.isdecimal()]
             if not steps:
                 raise TagloomError("Pick a save.")
             return markup.message(self._host.send(run, run.save_of(int(steps[0]))), "done")

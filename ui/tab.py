@@ -19,7 +19,8 @@ _STYLES = (Path(__file__).parents[1] / "web" / "chips.css", Path(__file__).with_
 
 
 def build_tab(host: Host) -> gr.Blocks:
-    form, library = Form(), Library(host)
+    form = Form()
+    library = Library(host)
     with gr.Blocks(title="Tagloom", analytics_enabled=False) as blocks:
         with gr.Row(elem_classes="tagloom-top"):
             info = "Captions come from .txt or .yaml files named like the images, or from the images' names."
@@ -42,7 +43,8 @@ def build_tab(host: Host) -> gr.Blocks:
         # A callable value with `every` is the one way of polling that Gradio 3 to 6 share.
         form.add("pulse", gr.Textbox, train.pulse, every=1, elem_classes="tagloom-unseen")
 
-        of_dataset, of_captions = dataset.wire(), captions.wire()
+        of_dataset = dataset.wire()
+        of_captions = captions.wire()
         forget = form.call(lambda values: _forget(library, values), ["data"], "report")
         length, status = train.wire(forget, *of_captions, *of_dataset)
         everything = (of_captions.preview, of_captions.editor, *of_dataset, length, of_captions.exposure)

@@ -35,7 +35,10 @@ _LENGTH = (
 
 class TrainPanel:
     def __init__(self, library: Library, form: Form) -> None:
-        self._library, self._form, self._host, self._training = library, form, library.host, library.host.training
+        self._library = library
+        self._form = form
+        self._host = library.host
+        self._training = library.host.training
         self._scratch = tempfile.TemporaryDirectory()
         with gr.Row():
             with gr.Column(scale=2):
@@ -62,7 +65,8 @@ class TrainPanel:
                 form.add("pictured", gr.State)
 
     def _choices(self) -> None:
-        form, model = self._form, {"label": "Checkpoint", "info": SETTINGS["model"].help}
+        form = self._form
+        model = {"label": "Checkpoint", "info": SETTINGS["model"].help}
         if self._host.lists_models:
             names = list(self._host.checkpoints())
             form.add("model", gr.Dropdown, names, value=next(iter(names), None), allow_custom_value=True, **model)
@@ -90,8 +94,10 @@ class TrainPanel:
 
     def wire(self, *after_loading: dict[str, Any]) -> list[dict[str, Any]]:
         """Returns the calls that show it anew."""
-        form, outputs = self._form, "status pictures pictured train stop resume"
-        length, status = form.call(self._length, SETTINGS, "length"), form.call(self._status, ["pictured"], outputs)
+        form = self._form
+        outputs = "status pictures pictured train stop resume"
+        length = form.call(self._length, SETTINGS, "length")
+        status = form.call(self._status, ["pictured"], outputs)
         form.on_change(_LENGTH, length)
         form.on_change(["pulse"], status)
         for name, action in (("train", self._train), ("resume", self._resume), ("stop", self._stop)):
@@ -108,7 +114,8 @@ class TrainPanel:
 
     def pulse(self) -> str:
         """Changes whenever the status would."""
-        training, progress = self._training, self._training.progress
+        training = self._training
+        progress = self._training.progress
         counts = progress and (progress.describe(), len(progress.samples), len(progress.notes))
         return f"{id(training.run)} {counts} {training.busy} {training.stopping}"
 
@@ -138,7 +145,8 @@ class TrainPanel:
 
     def _length(self, values: Values) -> dict[str, Any]:
         def render() -> str:
-            check, settings = self._library.check(values), self._library.completed(values)
+            check = self._library.check(values)
+            settings = self._library.completed(values)
             check.captions.accepted()
             return markup.message(
                 f"{check.facts['images']} images. {check.describe_length(check.steps(settings), settings)}"

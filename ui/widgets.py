@@ -31,9 +31,10 @@ class Form:
     def settings(self, *names: str) -> None:
         for name in names:
             setting = SETTINGS[name]
-            value, common = shown(name, setting.default), {"label": setting.label, "info": setting.help}
+            value = shown(name, setting.default)
+            common = {"label": setting.label, "info": setting.help}
             if setting.choices or value == "auto":
-                choices = ["auto"] * (setting.default is None) + list(setting.choices or ("on", "off"))
+                choices = (["auto"] if setting.default is None else []) + list(setting.choices or ("on", "off"))
                 self.add(name, gr.Radio, choices, value=value, **common)
             elif setting.kind is bool:
                 self.add(name, gr.Checkbox, value, **common)
@@ -47,7 +48,8 @@ class Form:
         self, handler: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Iterable[str], outputs: str
     ) -> dict[str, Any]:
         """The arguments of an event. Outputs that the handler does not name stay as they are."""
-        given, names = list(dict.fromkeys(inputs)), outputs.split()
+        given = list(dict.fromkeys(inputs))
+        names = outputs.split()
 
         def run(*values: Any) -> Any:
             answer = handler({name: value for name, value in zip(given, values, strict=True) if value is not None})

@@ -17,7 +17,8 @@ def take_turns(draft: Draft, limit: LimitSettings) -> None:
 
     The groups depend on the image alone, so any run of as many draws as there are groups shows every tag.
     """
-    lexicon, real = draft.lexicon, draft.real
+    lexicon = draft.lexicon
+    real = draft.real
     bare, joined = draft.lengths()
     joined = joined * real
     saved = joined - bare * real

@@ -71,10 +71,10 @@ def describe(draws: Iterable[Draw]) -> Iterator[str]:
             yield ("" if epoch is None else "\n") + f"Epoch {draw.epoch}"
             epoch = draw.epoch
         yield f"  {draw.image}" + (f" (repeat {draw.repeat})" if draw.repeat else "")
-        yield f"    {draw.caption or '(empty caption)'}  [{draw.tokens} token{'s' * (draw.tokens != 1)}]"
+        yield f"    {draw.caption or '(empty caption)'}  [{draw.tokens} token{'' if draw.tokens == 1 else 's'}]"
         if draw.sentences:
             yield f"    kept whole as sentences: {' | '.join(map(_abridged, draw.sentences))}"
-        if cut := ["the end of the main prompt"] * draw.shortened + draw.dropped:
+        if cut := (["the end of the main prompt"] if draw.shortened else []) + draw.dropped:
             yield f"    cut: {JOINER.join(cut)}"
         if draw.dropped_out:
             yield f"    left out by chance: {JOINER.join(draw.dropped_out)}"

@@ -12,7 +12,8 @@ from .caption import with_full_stop
 from .tokenizer import COMMA, TOKENIZERS
 
 Ints = NDArray[np.int64]
-BARE, JOINED = 0, 1
+BARE = 0
+JOINED = 1
 
 
 class Lexicon:

@@ -45,12 +45,14 @@ class Limit(LimitSettings):
 
     def tokens(self, draft: Draft) -> NDArray[np.int32]:
         """Ids of shape [draw, chunk, token], without markers. NO_TOKEN fills each chunk."""
-        lexicon, present = draft.lexicon, draft.present
+        lexicon = draft.lexicon
+        present = draft.present
         entries = draft.entries()
         lengths = lexicon.lengths.take(entries) * present
         starts = self._starts(lengths, lengths)
         counts = np.clip(self.room - starts, 0, lengths).ravel()
-        rows, width = len(present), -(-self.room // self.chunk) * self.chunk
+        rows = len(present)
+        width = -(-self.room // self.chunk) * self.chunk
         firsts = np.cumsum(counts) - counts
         run = np.arange(counts.sum())
         targets = np.repeat((starts + np.arange(0, rows * width, width)[:, None]).ravel() - firsts, counts) + run
@@ -104,7 +106,8 @@ class Limit(LimitSettings):
         return mains | (first_sentence & (~behind_tags | (lengths > self.room)))
 
     def _cut_hard(self, draft: Draft) -> None:
-        lexicon, entries = draft.lexicon, draft.entries()
+        lexicon = draft.lexicon
+        entries = draft.entries()
         lengths = lexicon.lengths.take(entries)
         # A tag that loses only the comma after it is whole.
         last_tokens = lexicon.tokens.take(lexicon.starts.take(entries) + lengths - 1)

@@ -10,7 +10,8 @@ from .caption import Caption
 from .draft import Draft, Mask, Role
 
 # Ranks of shuffled tags lie within ±800 of 0 for any weight that a float can hold.
-_WEIGHTLESS, _IN_PLACE = 2e3, 1e6
+_WEIGHTLESS = 2e3
+_IN_PLACE = 1e6
 
 
 @dataclass(frozen=True)

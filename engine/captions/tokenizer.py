@@ -7,7 +7,9 @@ from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-START, END, COMMA = 49406, 49407, 267  # CLIP's
+START = 49406
+END = 49407
+COMMA = 267  # CLIP's
 T5_END = 1
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 _QWEN_WORDS = (
@@ -26,7 +28,8 @@ def _merges(name: str) -> list[tuple[str, str]]:
 
 def clip_vocabulary() -> tuple[dict[str, int], list[tuple[str, str]]]:
     """Token ids and merges. The ids follow from the order of the merges."""
-    letters, merges = sorted(pre_tokenizers.ByteLevel.alphabet()), _merges("clip")
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    merges = _merges("clip")
     tokens = [*letters, *(f"{c}</w>" for c in letters), *map("".join, merges), "<|startoftext|>", "<|endoftext|>"]
     return {token: number for number, token in enumerate(tokens)}, merges
 

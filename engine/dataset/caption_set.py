@@ -122,7 +122,8 @@ class CaptionSet:
 
     def first_draw(self, row: int, epoch: int) -> tuple["CaptionSet", Picks]:
         """A set of that one image, and the example's first pick in it if it has one."""
-        examples, first = self.dataset.examples, row
+        examples = self.dataset.examples
+        first = row
         while first and examples[first - 1].name == examples[row].name:  # its repeats count on from these
             first -= 1
         picks = (alone := self.only(examples[first : row + 1])).picks(epoch)
@@ -161,7 +162,9 @@ class CaptionSet:
         return derive(self._image_keys[picks.rows], picks.epoch, picks.repeats)
 
     def draft(self, picks: Picks) -> Draft:
-        rows, keys, variants = picks.rows, self.keys(picks), self.recipe.variants
+        rows = picks.rows
+        keys = self.keys(picks)
+        variants = self.recipe.variants
         turns = picks.epoch * np.maximum(self.multiplies[rows].astype(np.int64), 1) + picks.repeats
         draw_keys = DrawKeys(keys, self._image_keys[rows], turns)
         if self.varies:

@@ -36,8 +36,10 @@ class Exposure(NamedTuple):
 
 
 def measure_exposure(captions: CaptionSet, epoch: int, epochs: int) -> Exposure:
-    tally, examples = _Tally(captions.recipe.limit.room), captions.dataset.examples
-    draws, shortened = np.zeros(len(examples), np.int64), 0
+    tally = _Tally(captions.recipe.limit.room)
+    examples = captions.dataset.examples
+    draws = np.zeros(len(examples), np.int64)
+    shortened = 0
     for number in range(epoch, epoch + epochs):
         picks = captions.picks(number)
         for block in captions.blocks(picks):
@@ -47,8 +49,10 @@ def measure_exposure(captions: CaptionSet, epoch: int, epochs: int) -> Exposure:
             shortened += int(draft.shortened.sum())
         draws += np.bincount(picks.rows, minlength=len(examples))
     rows, tags = tally.owners()
-    images, chances = np.bincount(tags).tolist(), np.bincount(tags, draws[rows]).tolist()
-    found, remedies = [], {}
+    images = np.bincount(tags).tolist()
+    chances = np.bincount(tags, draws[rows]).tolist()
+    found = []
+    remedies = {}
     for tag, count, chance, totals in zip(tally.numbers, images, chances, tally.sums.T.tolist(), strict=False):
         sums = dict(zip(_SUMS, totals, strict=True))
         position = sums["positions"] / sums["seen"] if sums["seen"] else None
@@ -74,12 +78,14 @@ class _Tally:
         pieces, inverse = np.unique(draft.pieces[counted], return_inverse=True)
         order = np.argsort(draft.statuses[counted], kind="stable")
         first = order[np.unique((draws * len(pieces) + inverse)[order], return_index=True)[1]]
-        draws, columns = draws[first], columns[first]
+        draws = draws[first]
+        columns = columns[first]
         known = self.numbers
         numbers = np.array([known.setdefault(text, len(known)) for text in draft.lexicon.texts[pieces]], np.int64)
         if len(known) > self.sums.shape[1]:
             self.sums = np.pad(self.sums, [(0, 0), (0, len(known))])
-        seen, cut = draft.statuses == TagStatus.SEEN, draft.cut
+        seen = draft.statuses == TagStatus.SEEN
+        cut = draft.cut
         terms = (
             seen,
             seen * np.cumsum(seen & counted, axis=1),
@@ -104,7 +110,8 @@ class _Tally:
         """Each pair of an image and one of its tags, once."""
         pairs = np.sort(np.concatenate(self._owners))
         pairs = pairs[np.diff(pairs, prepend=-1) > 0]
-        self._owners, self._unmerged = [pairs], 0
+        self._owners = [pairs]
+        self._unmerged = 0
         return pairs >> 32, pairs & (2**32 - 1)
 
 
@@ -153,7 +160,8 @@ def describe_exposure(exposure: Exposure, most: int | None = None) -> Iterator[s
 
 def exposure_verdict(exposure: Exposure) -> Iterator[str]:
     """The rare tags, with their remedies."""
-    tags, remedies = exposure.tags, exposure.remedies
+    tags = exposure.tags
+    remedies = exposure.remedies
     never = sum(not tag.seen for tag in tags)
     if remedies:
         yield f"Of {len(tags)} tags, {never} are never seen and {len(remedies) - never} in under {RARELY:.0%} of draws."

@@ -9,7 +9,8 @@ from .dataset import Dataset, Example
 def joined(first: Dataset, second: Dataset) -> Dataset:
     """The second's images are named after its folder too, since an image's name keys its chances."""
     folder = os.path.basename(str(second.sources[0].data)) if second.sources else "images"
-    taken, added = {example.name for example in first.examples}, list(second.examples)
+    taken = {example.name for example in first.examples}
+    added = list(second.examples)
     while True:
         added = [example._replace(name=f"{folder}/{example.name}") for example in added]
         if taken.isdisjoint(example.name for example in added):

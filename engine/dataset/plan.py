@@ -12,7 +12,8 @@ from .images.buckets import Framing
 
 class Plan:
     def __init__(self, captions: CaptionSet, framings: Sequence[Framing], batch_size: int) -> None:
-        self._captions, self._batch_size = captions, batch_size
+        self._captions = captions
+        self._batch_size = batch_size
         buckets: dict[object, int] = {}
         kinds = ((f.width, f.height, e.batch_id) for f, e in zip(framings, captions.dataset.examples, strict=True))
         self._buckets = np.array([buckets.setdefault(kind, len(buckets)) for kind in kinds])
@@ -21,7 +22,8 @@ class Plan:
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Picks]:
         """The epoch's batches from the `first` on. A bucket's last batch may be short."""
         picks = self._captions.picks(epoch)
-        keys, buckets = self._captions.keys(picks), self._buckets[picks.rows]
+        keys = self._captions.keys(picks)
+        buckets = self._buckets[picks.rows]
         order = np.lexsort((derive(keys, "batch"), buckets))
         sorted_buckets = buckets[order]
         place = np.arange(len(order)) - np.searchsorted(sorted_buckets, sorted_buckets)
@@ -43,7 +45,8 @@ class Plan:
             return divmod(done, self.batches_in(0))
         epoch = 0
         while done >= (length := self.batches_in(epoch)):
-            done, epoch = done - length, epoch + 1
+            done = done - length
+            epoch = epoch + 1
         return epoch, done
 
     def batches(self, done: int) -> Iterator[Picks]:

@@ -24,7 +24,9 @@ def survey(
     `memory` is filled with what was found, and what it holds is not looked at again.
     """
     used = [example for example in dataset.examples if example.multiply] or dataset.examples
-    examples, pictures, errors = [], [], list(dataset.errors)
+    examples = []
+    pictures = []
+    errors = list(dataset.errors)
     index = Index("\0".join(str(source.data) for source in dataset.sources))
     seen = {} if memory is None else memory
     known = {} if (remembered := bool(seen)) else index.load("pictures")

@@ -9,7 +9,8 @@ from ..captions.caption import split_tags
 from ..captions.draft import TagStatus
 from .caption_set import CaptionSet
 
-_MOST_WORDS, _MOST_CHARACTERS = 4, 40  # beyond these it is rather a description
+_MOST_WORDS = 4
+_MOST_CHARACTERS = 40  # beyond these it is rather a description
 
 
 def count_trained_tags(captions: CaptionSet) -> Counter[str]:

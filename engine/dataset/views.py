@@ -59,7 +59,8 @@ def show_draw(captions: CaptionSet, row: int, epoch: int) -> Shown:
     alone, picks = captions.first_draw(row, epoch)
     if not len(picks.rows):
         return Shown("", [], 0, f"Epoch {epoch} · not drawn")
-    draft, limit = alone.draft(picks), captions.recipe.limit.room
+    draft = alone.draft(picks)
+    limit = captions.recipe.limit.room
     (draw,) = alone.read(picks, draft)
     roles = np.where(draft.sentences, Role.SENTENCE, draft.roles)
     columns = (draft.lexicon.texts[draft.pieces], roles, draft.statuses, draft.weights)
@@ -67,13 +68,15 @@ def show_draw(captions: CaptionSet, row: int, epoch: int) -> Shown:
         Chip(
             text,
             {TagStatus.SEEN: _ROLES[role], TagStatus.DROPPED_OUT: "out"}.get(status, "cut"),
-            f"{weight:g}" * (weight != 1),
+            (f"{weight:g}" if weight != 1 else ""),
         )
         for text, role, status, weight in zip(*(column[draft.real].tolist() for column in columns), strict=True)
     ]
     if first_cut := next((place for place, chip in enumerate(chips) if chip.kind == "cut"), 0):
         chips.insert(first_cut, Chip("limit", "limit", ""))
-    remarks = " · the main prompt is cut short" * draw.shortened + " · an empty caption" * (not draw.caption)
+    remarks = " · the main prompt is cut short" if draw.shortened else ""
+    if not draw.caption:
+        remarks += " · an empty caption"
     return Shown(draw.caption, chips, draw.tokens / limit, f"Epoch {epoch} · {draw.tokens} of {limit} tokens{remarks}")
 
 
@@ -119,7 +122,8 @@ def _thumbnail(path: str, side: int, framing: Framing | None, *_: int) -> Image.
     image = load_pixels(path, shrink, at_least=side)
     if framing:
         scale = min(image.width / framing.width, image.height / framing.height)
-        left, top = round((image.width - scale * framing.width) / 2), round((image.height - scale * framing.height) / 2)
+        left = round((image.width - scale * framing.width) / 2)
+        top = round((image.height - scale * framing.height) / 2)
         if left or top:
             box = (left, top, image.width - left, image.height - top)
             dimmed = Image.blend(image, Image.new("RGB", image.size, "#444444"), 0.7)

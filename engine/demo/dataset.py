@@ -54,7 +54,9 @@ def write_shapes(folder: Path) -> None:
     for number, (shape, colour) in enumerate(product(SHAPES[:3], list(COLOURS)[:4])):
         layout, size = list(_FORMATS.items())[number % 3]
         scene = Scene(shape, colour, "large" if number % 4 < 2 else "small", GROUNDS[number % 2])
-        main, tags, stem = f"a {shape}", [*scene.tags, f"{layout} picture"], f"{colour}_{shape}"
+        main = f"a {shape}"
+        tags = [*scene.tags, f"{layout} picture"]
+        stem = f"{colour}_{shape}"
         if shape == "circle":
             (folder / f"{stem}.txt").write_text(", ".join([main, *tags]) + "\n", encoding="utf-8")
         elif shape == "square":

@@ -24,7 +24,9 @@ from ..settings.tokenizers import CHUNK_TOKENS
 from .model import WEIGHTS, shapes_configs
 from .shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 
-_VAE_STEPS, _STEPS, _SCENES = 5000, 8000, 4000
+_VAE_STEPS = 5000
+_STEPS = 8000
+_SCENES = 4000
 _FILLERS = ["simple", "flat colour", "no humans", "centered", "icon", "square picture", "minimal", "clip art"]
 _CPU = torch.device("cpu")
 
@@ -70,7 +72,8 @@ def _train_vae(vae: Any) -> None:
 
 
 def _train_denoiser(model: StableDiffusion, vae: Any) -> None:
-    scenes, scheduler = [_scene(list(SHAPES), list(COLOURS)) for _ in range(_SCENES)], DDPMScheduler(**model.schedule)
+    scenes = [_scene(list(SHAPES), list(COLOURS)) for _ in range(_SCENES)]
+    scheduler = DDPMScheduler(**model.schedule)
     with torch.no_grad():
         encoded = [vae.encode(_pixels(scenes[start : start + 20])).latent_dist.mean for start in range(0, _SCENES, 20)]
     latents = torch.cat(encoded) * vae.config.scaling_factor
@@ -78,8 +81,10 @@ def _train_denoiser(model: StableDiffusion, vae: Any) -> None:
     def loss() -> Tensor:
         rows = random.sample(range(_SCENES), 16)
         # Most of what the text decides is decided under heavy noise.
-        clean, time = latents[rows], (torch.rand(len(rows)) ** 0.7 * 1000).long()
-        noise, text = torch.randn_like(clean), model.encode_text(torch.stack([_tokens(scenes[row]) for row in rows]))
+        clean = latents[rows]
+        time = (torch.rand(len(rows)) ** 0.7 * 1000).long()
+        noise = torch.randn_like(clean)
+        text = model.encode_text(torch.stack([_tokens(scenes[row]) for row in rows]))
         prediction = model.predict(scheduler.add_noise(clean, noise, time), time, text, torch.zeros(len(rows), 6))
         return functional.mse_loss(prediction, scheduler.get_velocity(clean, noise, time))
 

@@ -25,12 +25,11 @@ class Scene(NamedTuple):
     def draw(self, width: int = 64, height: int = 64, shift: tuple[float, float] = (0, 0)) -> Image.Image:
         """`shift` moves the shape, in shares of the picture. A colour may also be one that Pillow knows."""
         image = Image.new("RGB", (width * _SMOOTHING, height * _SMOOTHING), self.ground)
-        x, y, radius = (
-            image.width * (0.5 + shift[0]),
-            image.height * (0.5 + shift[1]),
-            min(image.size) * RADII[self.size],
-        )
-        pen, fill = ImageDraw.Draw(image), COLOURS.get(self.colour, self.colour)
+        x = image.width * (0.5 + shift[0])
+        y = image.height * (0.5 + shift[1])
+        radius = min(image.size) * RADII[self.size]
+        pen = ImageDraw.Draw(image)
+        fill = COLOURS.get(self.colour, self.colour)
         if self.shape in _POLYGONS:
             pen.regular_polygon((x, y, radius), *_POLYGONS[self.shape], fill=fill)
         else:

@@ -84,7 +84,7 @@ class Model(ABC):
         """Write a file that the hosts load. `trained` holds the weights of "denoiser" and of any text encoder."""
 
     def stand_in_text(self, tokens: Tensor) -> Conditioning:
-        """The shapes that `encode_text` gives, for tokens on the meta device."""
+        """The shapes that `encode_text` gives, for planning. It is called with meta as the default device."""
         return self.encode_text(tokens)
 
     def fuse_projections(self) -> None:  # noqa: B027

@@ -32,7 +32,7 @@ def describe_changes(run: Run) -> Iterator[str]:
             kind = "added" if path not in before else "changed" if digest else "removed"
             kinds.setdefault(kind, []).append(os.path.basename(path))
     for kind, names in kinds.items():
-        more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
         yield f"Since this run began, {', '.join(names[:_NAMED])}{more} {'were' if names[1:] else 'was'} {kind}."
     if kinds:
         yield "It goes on with the images and captions that it began with. To use the changes, start a new run."

@@ -9,10 +9,15 @@ from PIL import Image, ImageDraw, ImageFont
 
 from .account import Account
 
-WIDTH, HEIGHT = 640, 280
+WIDTH = 640
+HEIGHT = 280
 COLOURS = {"loss": "#f97316", "validation": "#3b82f6"}
-_LEFT, _RIGHT, _TOP, _BOTTOM = 64, WIDTH - 24, 28, HEIGHT - 28
-_POINTS, _GREY = 100, "#888888"
+_LEFT = 64
+_RIGHT = WIDTH - 24
+_TOP = 28
+_BOTTOM = HEIGHT - 28
+_POINTS = 100
+_GREY = "#888888"
 Point = tuple[float, float]
 
 
@@ -24,7 +29,8 @@ class Chart(NamedTuple):
 
     def picture(self) -> Image.Image:
         image = Image.new("RGB", (2 * WIDTH, 2 * HEIGHT), "#222222")
-        pen, font = ImageDraw.Draw(image), _font(24)
+        pen = ImageDraw.Draw(image)
+        font = _font(24)
         for points, colour, width in self.lines:
             pen.line([(2 * x, 2 * y) for x, y in points], colour, 2 * width - 1, "curve")
         for (x, y), text, colour in self.words:
@@ -42,10 +48,8 @@ def loss_chart(accounts: Sequence[Account]) -> Chart:
     if not shown:
         return Chart([], [])
     every = np.concatenate(list(shown.values()))
-    low, high = (
-        np.array([0, every[:, 1].min()]),
-        np.array([max(every[:, 0].max(), *losses[-1:, 0], 1), every[:, 1].max()]),
-    )
+    low = np.array([0, every[:, 1].min()])
+    high = np.array([max(every[:, 0].max(), *losses[-1:, 0], 1), every[:, 1].max()])
     span = np.maximum(high - low, 1e-9)
 
     def place(step: float, loss: float) -> Point:

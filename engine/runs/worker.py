@@ -22,14 +22,16 @@ class Worker:
 
     def __init__(self, run: Run, processes: int | None = None) -> None:
         """`processes` share the batches that the run was planned with. Default: as many as it was planned for."""
-        self.run, processes = run, processes or run.settings().processes
+        self.run = run
+        processes = processes or run.settings().processes
         if processes > max(os.cpu_count() or 1, 8):
             raise TagloomError(f"{processes} processes are more than this machine can run. Set one for each card.")
         if processes > 1 and run.settings().fused_backward:
             raise TagloomError("This run uses fused_backward, which needs one process. Leave processes out.")
         with run.lock(LOCK_PATIENCE):
             run.stop_request.unlink(missing_ok=True)
-        self._reader, self._reading = EventReader(run.events), threading.Lock()
+        self._reader = EventReader(run.events)
+        self._reading = threading.Lock()
         self._reader.read().restart()
         if processes > 1:
             command = own_command("launcher", run.folder, os.getpid(), processes)
@@ -69,7 +71,8 @@ class Worker:
             alive = self.alive  # before reading, so that a last event is not missed
             progress = self._reader.read()
             if not alive and not progress.ended:
-                progress.status, progress.message = "failed", self._cause_of_death()
+                progress.status = "failed"
+                progress.message = self._cause_of_death()
             return progress
 
     def follow(self) -> Iterator[Progress]:
@@ -79,7 +82,8 @@ class Worker:
             time.sleep(0.1)
         # When one of several processes dies, the launcher asks the others to stop.
         if self._process.wait() and progress.status == "stopped" and not self.run.stop_request.exists():
-            progress.status, progress.message = "failed", self._cause_of_death()
+            progress.status = "failed"
+            progress.message = self._cause_of_death()
         if progress.status == "failed":
             raise TagloomError(progress.message)
         yield progress

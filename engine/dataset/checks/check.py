@@ -127,7 +127,8 @@ class Check:
         yield from describe_warnings(warnings, most)
 
     def _totals(self, warnings: list[Problem], most: int | None, sized: bool) -> Iterator[str]:
-        facts, errors = self.facts, self.captions.dataset.errors
+        facts = self.facts
+        errors = self.captions.dataset.errors
         sizes = f" at {self.resolution} px, in batches of {self.batch_size}: {facts['steps_per_epoch']} steps per epoch"
         images = f"{facts['images']} image{'' if facts['images'] == 1 else 's'}"
         yield f"{images}{sizes if sized else ''}. Errors: {len(errors)}. Warnings: {len(warnings)}."

@@ -44,7 +44,8 @@ def small_images(
 
 def caption_problems(captions: CaptionSet) -> Iterator[Problem]:
     """Judged on the captions as the tag rules leave them, with no shuffle, dropout or length limit."""
-    recipe, examples = captions.recipe, captions.dataset.examples
+    recipe = captions.recipe
+    examples = captions.dataset.examples
     unset: dict[str, Any] = dict.fromkeys(("shuffle_tags", "tag_dropout", "cond_dropout", "max_caption_length"))
     plain = captions.only(example._replace(caption=example.caption._replace(**unset)) for example in examples)
     plain = replace(

@@ -61,7 +61,9 @@ class Sidecars:
     @property
     def tag_lines(self) -> str:
         pairs = zip(self.own.tags, self.own.weights, strict=True)
-        weights = ((tag, repr(w).removesuffix(".0") * (w != 1 or bool(_WEIGHTED.fullmatch(tag)))) for tag, w in pairs)
+        weights = (
+            (tag, (repr(w).removesuffix(".0") if w != 1 or bool(_WEIGHTED.fullmatch(tag)) else "")) for tag, w in pairs
+        )
         return "\n".join(f"{tag} * {weight}" if weight else tag for tag, weight in weights)
 
     def edited(self, main: str, tag_lines: str, tail: str) -> Caption:
@@ -117,15 +119,16 @@ class Sidecars:
             target = next(iter(self.yamls), None) or self._new_file(".yaml")
             content = with_caption(target, self.yamls.get(target, ""), caption)
         else:
-            target, content = next(iter(self.texts), None) or self._new_file(".txt"), f"{text}\n"
+            target = next(iter(self.texts), None) or self._new_file(".txt")
+            content = f"{text}\n"
         contents.pop(target, None)
         backup = _replace_files({target: content} | contents)
         weighted = as_yaml and not self.in_yaml
         return (
             f"Saved to {os.path.basename(target)}."
-            + " Its tags are now shuffled by weight." * weighted
-            + " The text file has moved to the backup." * (as_yaml and bool(self.texts))
-            + f" The earlier version is in {backup}" * bool(backup)
+            + (" Its tags are now shuffled by weight." if weighted else "")
+            + (" The text file has moved to the backup." if as_yaml and bool(self.texts) else "")
+            + (f" The earlier version is in {backup}" if backup else "")
         )
 
     def _new_file(self, suffix: str) -> str:
@@ -148,7 +151,8 @@ def _as_text(caption: Caption, reader: Reader) -> str | None:
 
 def _replace_files(contents: dict[str, str | None]) -> Path | None:
     """None removes a file. Returns the folder with copies of those that were there."""
-    backup, paths = None, list(map(Path, contents))
+    backup = None
+    paths = list(map(Path, contents))
     try:
         if existing := [path for path in paths if path.exists()]:
             names = numbered(paths[0].parent / BACKUP, time.strftime("%Y-%m-%d %H.%M.%S"))

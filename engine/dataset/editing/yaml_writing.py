@@ -16,7 +16,8 @@ _BETWEEN_KEYS = re.compile(r"\s*(#.*)?|```|\.\.\.")
 
 
 def with_caption(path: str, text: str, caption: Caption) -> str:
-    entries, lines = open_yaml(path, text).mapping(), text.splitlines()
+    entries = open_yaml(path, text).mapping()
+    lines = text.splitlines()
     starts = [(node.line or 1) - 1 for node in entries.values()]
     place, indent = (starts[0], re.match(r"\s*", lines[starts[0]])[0]) if starts else (len(lines), "")  # type: ignore[index]
     for key, start, end in reversed(list(zip(entries, starts, [*starts[1:], len(lines)], strict=False))):

@@ -86,7 +86,8 @@ class Disk:
                 found = self._listings[folder] = Listing(folder)
                 content = "\0".join([os.path.realpath(folder), *found.files, "/", *found.folders])
             except TagloomError as error:
-                self._listings[folder], content = error, str(error)
+                self._listings[folder] = error
+                content = str(error)
             self._note((folder, FOLDER), os.fsencode(content))
         if isinstance(known := self._listings[folder], TagloomError):
             raise known
@@ -94,7 +95,7 @@ class Disk:
 
     def replay(self, looks: Iterable[Look]) -> str:
         for path, limit in looks:
-            try:  # noqa: SIM105 - contextlib.suppress would add a tenth to the time
+            try:
                 self.listing(path) if limit == FOLDER else self.read(path, limit)
             except TagloomError:
                 pass

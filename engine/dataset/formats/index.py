@@ -85,7 +85,8 @@ def _columns(examples: tuple[Example, ...]) -> dict[str, Any]:
     """By field and with numbered tags, which loads several times faster than a record for each example."""
     fields = {name: list(column) for name, column in zip(Example._fields, zip(*examples, strict=True), strict=True)}
     fields |= dict(zip(Caption._fields, map(list, zip(*fields.pop("caption"), strict=True)), strict=True))
-    tags, weights = fields.pop("tags"), fields.pop("weights")
+    tags = fields.pop("tags")
+    weights = fields.pop("weights")
     numbers = {tag: number for number, tag in enumerate(dict.fromkeys(chain.from_iterable(tags)))}
     fields["lines"] = [[line.to_json() for line in lines] for lines in fields["lines"]]
     return {
@@ -100,7 +101,8 @@ def _columns(examples: tuple[Example, ...]) -> dict[str, Any]:
 
 
 def _examples(stored: dict[str, Any]) -> tuple[Example, ...]:
-    counts, columns = stored["counts"], stored["fields"]
+    counts = stored["counts"]
+    columns = stored["fields"]
     columns["lines"] = [tuple(map(Caption.from_json, lines)) if lines else () for lines in columns["lines"]]
     columns["kinds"] = list(map(tuple, columns["kinds"]))
     fields = {name: column if len(column) > 1 else repeat(column[0]) for name, column in columns.items()}

@@ -67,7 +67,8 @@ def _records(path: str, text: str) -> Iterator[Record]:
 def _rows(
     reader: Reader, path: str, records: Iterator[Record], missing: list[Problem], images: str | None = None
 ) -> list[Row]:
-    rows, folders = [], [images] if images else path_starts(path)
+    rows = []
+    folders = [images] if images else path_starts(path)
     for line, record in records:
         with reader.collecting(path, line):
             fields = {_key(key): value for key, value in record.items()} if isinstance(record, dict) else {}

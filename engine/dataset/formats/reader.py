@@ -17,7 +17,8 @@ from .file_names import words_of
 from .layers import Layer, merge, own
 from .yaml_captions import read_yaml_layer
 
-YAML, TEXT = (".yaml", ".yml"), (".txt", ".caption")
+YAML = (".yaml", ".yml")
+TEXT = (".txt", ".caption")
 # A webui saves these lines under the prompt, in a text file beside each picture.
 _GENERATION_SETTINGS = re.compile(r"^(Negative prompt: |Steps: \d+, Sampler: )", re.MULTILINE)
 
@@ -30,14 +31,17 @@ def sidecar_paths(files: Listing, image: str, suffixes: tuple[str, ...]) -> list
 class Reader:
     def __init__(self, settings: DatasetSettings, root: str, parsed: dict[str, Any]) -> None:
         """Images are named relative to `root`. `parsed` holds YAML files as an earlier reading found them."""
-        self.settings, self.disk, self.separator = settings, Disk(), settings.caption_separator
+        self.settings = settings
+        self.disk = Disk()
+        self.separator = settings.caption_separator
         self.examples: list[Example] = []
         self.errors: list[Problem] = []
         self.warnings: list[Problem] = []
         self.remarks: list[Problem] = []
         self.parsed: dict[str, Any] = {}
         self.read_files: set[str] = set()
-        self._root, self._parsed_before = os.path.join(root, ""), parsed
+        self._root = os.path.join(root, "")
+        self._parsed_before = parsed
 
     def dataset(self) -> Dataset:
         examples = tuple(sorted(self.examples, key=lambda example: example.name))
@@ -58,7 +62,8 @@ class Reader:
         self.read_files.add(path)
         text, is_unicode = decode(path, self.disk.read(path, limit), self.settings.caption_encoding)
         if not is_unicode:
-            cause, remedy = f"read as {self.settings.caption_encoding}", "Check its accents, or save it as UTF-8."
+            cause = f"read as {self.settings.caption_encoding}"
+            remedy = "Check its accents, or save it as UTF-8."
             self.remarks.append(Problem(f"not Unicode, so {cause}", remedy, path, kind="not_unicode"))
         return text
 

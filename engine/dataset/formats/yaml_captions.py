@@ -24,7 +24,9 @@ def open_yaml(path: str, text: str) -> YamlFile:
 
 
 def read_layer(file: YamlFile, entries: dict[str, Node], separator: str | None) -> tuple[Layer, list[Problem]]:
-    main, tags, options = "", [], {}
+    main = ""
+    tags = []
+    options = {}
     warnings: list[Problem] = []
     for key, node in entries.items():
         name = key.lower()
@@ -67,7 +69,8 @@ def _tags(file: YamlFile, node: Node, separator: str | None, warnings: list[Prob
 
 
 def _tag(file: YamlFile, item: Node, warnings: list[Problem]) -> tuple[str, float]:
-    text, weight = None, 1.0
+    text = None
+    weight = 1.0
     for key, node in item.value.items() if isinstance(item.value, dict) else [("tag", item)]:
         if key.lower() == "tag":
             if not (text := clean(file.scalar(key, node))):

@@ -6,8 +6,13 @@ from PIL import Image
 
 from ...errors import TagloomError
 
-_BITS, _COMPRESSION, _PHOTOMETRIC, _SAMPLE_FORMAT = 258, 259, 262, 339  # TIFF's tags
-_MIN_IS_WHITE, _UNCOMPRESSED, _UNSIGNED = 0, 1, 1
+_BITS = 258
+_COMPRESSION = 259
+_PHOTOMETRIC = 262
+_SAMPLE_FORMAT = 339  # TIFF's tags
+_MIN_IS_WHITE = 0
+_UNCOMPRESSED = 1
+_UNSIGNED = 1
 _REMEDY = "Save it as an 8-bit or 16-bit PNG."
 
 

@@ -88,7 +88,7 @@ class Anima(FlowModel):
         return {"states": functional.pad(states, (0, 0, 0, T5_TOKENS + 1 - states.shape[1]))}
 
     def stand_in_text(self, tokens: Tensor) -> Conditioning:
-        return {"states": torch.empty(len(tokens), T5_TOKENS + 1, self.denoiser.config.text_embed_dim, device="meta")}
+        return {"states": torch.empty(len(tokens), T5_TOKENS + 1, self.denoiser.config.text_embed_dim)}
 
     def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
         frames = functional.pad(noisy, (0, 0, 0, 0, 0, 1))[:, :, None]

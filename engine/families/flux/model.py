@@ -73,6 +73,14 @@ class Flux(FlowModel):
             conditioning["guidance"] = torch.ones(len(tokens), device=tokens.device)
         return conditioning
 
+    def stand_in_text(self, tokens: Tensor) -> dict[str, Tensor]:
+        config = self.denoiser.config
+        return {
+            "states": torch.empty(len(tokens), self._t5_length, config.joint_attention_dim),
+            "pooled": torch.empty(len(tokens), config.pooled_projection_dim),
+            "guidance": torch.empty(len(tokens)),
+        }
+
     def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
         patches = functional.pixel_unshuffle(noisy, 2)
         states = conditioning["states"].to(noisy.dtype)

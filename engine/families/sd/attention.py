@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-FUSED, PARTS = "to_qkv", ("to_q", "to_k", "to_v")
+FUSED = "to_qkv"
+PARTS = ("to_q", "to_k", "to_v")
 
 
 def fuse(attention: Any) -> None:
