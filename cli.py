@@ -15,6 +15,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 from .command_flags import Command, Values, read_flags
+from .engine.cache import use_compiler_cache
 from .engine.captions.draw import describe
 from .engine.checkpoints.finder import tokenizer_of
 from .engine.dataset.caption_set import CaptionSet
@@ -27,12 +28,14 @@ from .engine.families.table import DEFAULT_FAMILY, FAMILIES
 from .engine.files import numbered, typed_path
 from .engine.runs.account import Account
 from .engine.runs.charts import sample_sheet
+from .engine.runs.reports import describe_plan, diagnose
 from .engine.runs.requests import check_dataset, counted_captions, new_run
 from .engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from .engine.runs.run import Run
+from .engine.runs.setup import plan_job
 from .engine.runs.worker import Worker
 from .engine.settings import CAPTION_GROUPS, SETTINGS, Setting, TrainSettings, schema
-from .engine.settings.config import CSV, EPOCH, JSON, OUT
+from .engine.settings.config import CARD, CSV, EPOCH, JSON, OUT
 
 EPOCHS = Setting("epochs", int, None, "How many epochs to show. Default: 1.", 1, 10**6)
 MODEL = replace(SETTINGS["model"], help="Count tokens as this model does.")
@@ -81,6 +84,19 @@ def train(values: Values) -> None:
     _print([*job.check.describe(most=3), job.describe_length()], sys.stderr)
     if values.get("start", True):
         _follow(run)
+
+
+def plan(values: Values) -> None:
+    """Say what training would hold where, how much VRAM and RAM it needs, and how long it takes."""
+    with _counter("Checking images") as counter:
+        job = plan_job(CaptionSet.from_settings(values), TrainSettings.pick(values), counter=counter)
+    _print(describe_plan(job, values.get("card")), sys.stdout)
+
+
+def doctor(values: Values) -> None:
+    """Show the versions, the GPU, and which fast ways work on it. Paste it into a bug report."""
+    print("Trying the fast ways, which takes up to two minutes…", file=sys.stderr)
+    _print(diagnose(), sys.stdout)
 
 
 def resume(values: Values) -> None:
@@ -204,6 +220,8 @@ COMMANDS: dict[str, Command] = {
         [EPOCH, replace(EPOCHS, help="How many epochs to count. Default: 10."), JSON, CSV, MODEL, *_CAPTION_FLAGS],
     ),
     "train": (train, None, [OUT, START, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
+    "plan": (plan, None, [CARD, OUT, START, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
+    "doctor": (doctor, None, []),
     "resume": (
         resume,
         ("run", None, "The run folder."),
@@ -235,6 +253,8 @@ COMMANDS: dict[str, Command] = {
 _INNER = {
     "worker": (".engine.training.process", "work"),
     "launcher": (".engine.training.machine.launcher", "launch"),
+    "print-plan": (".engine.training.reports.plan", "print_plan"),
+    "print-diagnosis": (".engine.training.reports.doctor", "print_diagnosis"),
     "convert": (".engine.weights.pickles", "convert"),
     "demo-model": (".engine.demo.model", "write_model"),
 }
@@ -247,6 +267,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         if arguments[0] in _INNER:
+            use_compiler_cache()
             module, function = _INNER[arguments[0]]
             return getattr(import_module(module, __package__), function)(*arguments[1:]) or 0
         gc.set_threshold(200_000)  # a dataset is millions of small tuples and no cycles; sweeping them wastes a tenth

@@ -22,14 +22,21 @@ def is_missing(name: str) -> bool:
 
 
 def main() -> int:
-    missing = list(filter(is_missing, NEEDED))
-    if not missing:
-        return 0
     # By its path, since `import engine` may find another extension's.
-    pip_arguments = runpy.run_path(str(Path(__file__).parent / "engine" / "packages.py"))["pip_arguments"]
-    print(f"Tagloom: installing {', '.join(missing)}")
-    with tempfile.TemporaryDirectory() as folder:
-        return subprocess.call([sys.executable, "-m", "pip", "-q", *pip_arguments(missing, Path(folder, "held.txt"))])
+    packages = runpy.run_path(str(Path(__file__).parent / "engine" / "packages.py"))
+
+    def install(names: list[str]) -> int:
+        print(f"Tagloom: installing {', '.join(names)}")
+        with tempfile.TemporaryDirectory() as folder:
+            arguments = packages["pip_arguments"](names, Path(folder, "held.txt"))
+            return subprocess.call([sys.executable, "-m", "pip", "-q", *arguments])
+
+    if sys.platform == "win32" and not find_spec("triton") and not is_missing("torch"):
+        triton = packages["triton_requirement"](metadata.version("torch"))
+        if triton and install([triton]):
+            print("Tagloom: it trains without Triton, only more slowly.")
+    missing = list(filter(is_missing, NEEDED))
+    return install(missing) if missing else 0
 
 
 # ComfyUI's Manager runs this file too, after requirements.txt. Only a webui has `launch`.

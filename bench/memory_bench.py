@@ -1,34 +1,71 @@
-"""The bytes that the larger models need on a small card, counted by the product's own planner. These are estimates."""
+"""What a LoRA at 1024 px needs on each card, counted by the product's own planner on meta tensors."""
 
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
-from counting import blank_checkpoint
+import torch
+from counting import blank_checkpoint, count_work, meta_pass
+from torch._dynamo.backends.debugging import aot_eager_decomp_partition
 
-from tagloom.engine.training.placement.footprint import Workload
-from tagloom.engine.training.placement.plan import Card, plan_placement
+from tagloom.engine.families.checkpoint import Checkpoint
+from tagloom.engine.settings import TrainSettings
+from tagloom.engine.training.machine.meta import META, fused_kernels
+from tagloom.engine.training.placement.activations import Activations, count_activations
+from tagloom.engine.training.placement.blocks import Blocks
+from tagloom.engine.training.placement.footprint import Footprint, Workload, count_footprint, meta_batch, meta_predictor
+from tagloom.engine.training.placement.placement import Placement
+from tagloom.engine.training.placement.plan import OTHERS, fit_to_card
 
 _GIB = 2**30
-_OTHERS = _GIB  # the CUDA context and a desktop
-_CASES = (
-    ("sdxl", 8, {"preset": "character"}),
-    ("sdxl", 24, {"preset": "full"}),
-    ("anima", 8, {"preset": "character"}),
-    ("anima", 8, {"preset": "character", "base_8bit": True}),
-    ("flux", 24, {"preset": "character", "base_8bit": True}),
-)
+_FAMILIES = ("sdxl", "anima", "flux")
+_CARDS = (8, 12, 16, 24)
+_IMAGE = Workload(1024, 1024)
 
 
 def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
-    for family, card, settings in _CASES:
-        checkpoint, completed = blank_checkpoint(family, 1024, options.tiny, **settings)
-        plan = plan_placement(checkpoint, completed, Workload(1024, 1024), Card(card * _GIB - _OTHERS, "bf16"))
-        more = {"checkpointed_blocks": len(plan.checkpointed), "blocks": plan.blocks}
+    for family in _FAMILIES:
+        checkpoint, settings = blank_checkpoint(family, 1024, options.tiny, preset="character")
+        footprint = count_footprint(checkpoint, settings, _IMAGE, "bf16")
+        for card in _CARDS:
+            yield _planned(f"{family} LoRA", footprint, settings, card)
+        predictor = meta_predictor(checkpoint, settings, "bf16")
+        work = count_work(partial(meta_pass, predictor, meta_batch(predictor, _IMAGE)))
+        kept = _kept(footprint.activations)
+        more = {"operators_uncompiled": work.operators, "GB_moved_uncompiled": work.moved_bytes / 1e9}
         yield (
-            f"{family} with {settings}, 1024 px, against the card",
+            f"{family} keeps, compiled against uncompiled",
             "GiB",
-            (_OTHERS + plan.needed_bytes) / _GIB,
-            card,
+            _kept_when_compiled(checkpoint, settings),
+            kept,
             more,
         )
+    checkpoint, settings = blank_checkpoint("sdxl", 1024, options.tiny, preset="full")
+    yield _planned("sdxl full fine-tune", count_footprint(checkpoint, settings, _IMAGE, "bf16"), settings, 24)
+
+
+def _planned(title: str, footprint: Footprint, settings: TrainSettings, card: int) -> tuple[object, ...]:
+    plan = fit_to_card(footprint, settings, card * _GIB - OTHERS)
+    more = {
+        "checkpointed_blocks": len(plan.checkpointed),
+        "swapped_blocks": len(plan.swapped),
+        "blocks": plan.blocks,
+        "eight_bit": plan.eight_bit,
+        "graphs": plan.graphs,
+        "RAM_GiB": plan.ram_bytes / _GIB,
+    }
+    return f"{title} on {card} GB, against the card", "GiB", (OTHERS + plan.needed_bytes) / _GIB, card, more
+
+
+def _kept(activations: Activations) -> float:
+    return (activations.outside + activations.kept.sum()) / _GIB
+
+
+def _kept_when_compiled(checkpoint: Checkpoint, settings: TrainSettings) -> float:
+    """With the compiler's own tracing and choice of what to keep, and without generating kernels."""
+    predictor = meta_predictor(checkpoint, settings, "bf16")
+    with patch.object(torch, "compile", partial(torch.compile, backend=aot_eager_decomp_partition)), fused_kernels():
+        Blocks(predictor.model, META).follow(Placement(1, compiled=True))
+        return _kept(count_activations(predictor, meta_batch(predictor, _IMAGE)))

@@ -1,36 +1,21 @@
 """Operators in one forward and backward pass of a LoRA. At small batches, launching them is what takes the time."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from counting import blank_checkpoint, meta_pass
+from counting import blank_checkpoint, count_work, meta_pass
 from diffusers import UNet2DConditionModel
 from plain_loop import adapt
 from race import FAMILIES, RANK
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tagloom.engine.training.batch import Batch
-from tagloom.engine.training.machine.meta import META, MetaAutocast, fused_attention
+from tagloom.engine.training.machine.meta import META, MetaAutocast
 from tagloom.engine.training.placement.footprint import Workload, meta_batch, meta_predictor
-
-_FREE = {"_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-
-
-class _Count(TorchDispatchMode):
-    """Of the operators that do work on a device: views and allocations launch nothing."""
-
-    operators = 0
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = operator.overloadpacket.__name__
-        if not (operator.is_view or name in _FREE):
-            self.operators += 1
-        return operator(*args, **kwargs or {})  # one that read a value back would raise: meta tensors have none
 
 
 def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
@@ -42,16 +27,10 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
             adapt(unet, RANK)
         for images in (1, 4):
             batch = meta_batch(predictor, Workload(resolution, resolution), images)
-            ours = _count(partial(meta_pass, predictor, batch))
-            theirs = _count(partial(_plain_pass, unet, batch))
+            ours = count_work(partial(meta_pass, predictor, batch)).operators
+            theirs = count_work(partial(_plain_pass, unet, batch)).operators
             unet.zero_grad()
             yield f"{title} LoRA, {resolution} px, batch {images}, against diffusers + peft", "operators", ours, theirs
-
-
-def _count(run: Callable[[], object]) -> int:
-    with fused_attention(), _Count() as count:
-        run()
-    return count.operators
 
 
 def _plain_pass(unet: Any, batch: Batch) -> None:

@@ -30,7 +30,7 @@ def main() -> None:
             extras = more[0] if more else {}
             row = {"case": case, "unit": unit, "ours": ours, "baseline": baseline, "ratio": ratio} | extras
             text = f"{case}: {ours:.5g} {unit} against {baseline:.5g} ({ratio:.2f}x)"
-            text += "".join(f", {name.replace('_', ' ')} {value:.3g}" for name, value in extras.items())
+            text += "".join(f", {name.replace('_', ' ')} {value:.4g}" for name, value in extras.items())
             print(json.dumps(row) if options.json else text, flush=True)
 
 

@@ -22,8 +22,8 @@ from tagloom.engine.runs.job import Job
 from tagloom.engine.runs.setup import plan_job
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.data.batches import steps
-from tagloom.engine.training.loop import load
 from tagloom.engine.training.outputs.samples import draw_samples
+from tagloom.engine.training.starting import load
 from tagloom.engine.training.step import Trainer
 
 MORE_IS_BETTER = True
@@ -74,7 +74,7 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
 
 def _scores(values: dict[str, object], scenes: list[Scene]) -> dict[str, float]:
     job = plan_job(CaptionSet.from_settings(values), TrainSettings.pick(values))
-    trainer, cache, _ = load(job, None, Mock())
+    trainer, cache, *_ = load(job, None, Mock())
     scores = {}
     for number, step in enumerate(steps(job, cache, 0, trainer.predictor, encode=True), 1):
         trainer.step(step.batches, number)

@@ -88,3 +88,8 @@ def _is_held(path: Path) -> bool:
         return True
     path.unlink(missing_ok=True)
     return False
+
+
+def use_compiler_cache() -> None:
+    """Before torch is imported. Its own is in the temporary folder, which the system empties."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "tagloom-compiled"))

@@ -37,3 +37,10 @@ def requirement(name: str, versions: dict[str, str]) -> str:
     if name == "diffusers" and (older("torch", 2, 6) or older("transformers", 4, 50)):
         return "diffusers==0.31.0"
     return name
+
+
+def triton_requirement(torch_version: str) -> str | None:
+    """The Windows build of Triton that fits this torch, where that is known. Another would break its compiler."""
+    release = ".".join(torch_version.split(".")[:2])
+    triton = {"2.6": "3.2", "2.7": "3.3", "2.8": "3.4", "2.9": "3.5", "2.10": "3.6"}.get(release)
+    return triton and f"triton-windows=={triton}.*"

@@ -43,8 +43,10 @@ def start_detached(command: list[str], log: IO[bytes], environment: Mapping[str,
         return start(creationflags=flags)
 
 
-def run_apart(*arguments: object) -> None:
+def run_apart(*arguments: object) -> str:
+    """Returns what it prints."""
     done = subprocess.run(own_command(*arguments), capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode:
         said = done.stderr.strip().rpartition("\n")[2].removeprefix("Error: ")
         raise TagloomError(said or f"The process for '{arguments[0]}' was killed, perhaps for lack of memory.")
+    return done.stdout

@@ -30,9 +30,12 @@ class SettingsNode(Node):
     def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
         for name, folder in self.FILES.items():
             file = values.pop(name, "none")
-            if file != "none":  # two nodes offer the VAE, and neither takes back the other's
+            if file != "none":
                 values[name] = folder_paths.get_full_path_or_raise(folder, file)
-        return ((settings or {}) | chosen({name: values[name] for name in self.NAMES.split() if name in values}),)
+        own = chosen({name: values[name] for name in self.NAMES.split() if name in values})
+        # Some settings are in two nodes, and neither takes back what the other set.
+        kept = {name: value for name, value in (settings or {}).items() if own.get(name) in (None, "auto")}
+        return ((settings or {}) | own | kept,)
 
 
 class TrainSettingsNode(SettingsNode):
@@ -40,9 +43,15 @@ class TrainSettingsNode(SettingsNode):
     NAMES = (
         "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction warmup_steps "
         "weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states log_captions "
-        "cuda_graphs compile processes shard metadata_tags vae_file"
+        "cuda_graphs compile processes shard metadata_tags vae_file autotune int8_products blocks_to_swap base_8bit"
     )
     FILES: ClassVar = {"vae_file": "vae"}
+
+    @classmethod
+    def special(cls) -> Inputs:
+        # Saved workflows hold true or false for it.
+        switch = {"default": False, "label_on": "always", "label_off": "auto", "tooltip": SETTINGS["compile"].help}
+        return super().special() | {"compile": ("BOOLEAN", switch)}
 
 
 class LoraSettingsNode(SettingsNode):

@@ -17,6 +17,7 @@ from ..engine.runs.account import Account
 from ..engine.runs.charts import loss_chart
 from ..engine.runs.delivery import deliver
 from ..engine.runs.job import Job
+from ..engine.runs.reports import describe_plan, diagnose
 from ..engine.runs.run import Run
 from ..engine.runs.setup import create_named_run, plan_job
 from ..engine.runs.state import State
@@ -31,6 +32,8 @@ from .wiring import MODEL_FOLDERS, checkpoint_path
 
 _RECOUNTED = "This model counts T5 tokens, unlike the previews. Give it a Token Truncate with the tokenizer t5."
 _MOST_SAMPLES = 32
+_ACTIONS = ("train", "plan", "doctor")
+_ACTION_HELP = "plan only says how much VRAM and time it would take. doctor tries which fast ways work on your GPU."
 
 
 class TrainStep(Node):
@@ -62,6 +65,7 @@ class TrainStep(Node):
                 "settings": (TRAIN_SETTINGS, {"tooltip": "From the settings nodes."}),
                 "state": (STATE, {"tooltip": "An earlier Train Step's state, to go on from."}),
                 "preset": widget("preset"),
+                "action": (list(_ACTIONS), {"default": "train", "tooltip": _ACTION_HELP}),
             },
             "hidden": NODE_ID,
         }
@@ -73,15 +77,22 @@ class TrainStep(Node):
         name: str,
         settings: dict[str, Any] | None = None,
         state: State | None = None,
+        action: str = "train",
         node_id: str | None = None,
         **values: Any,
     ) -> dict[str, Any]:
+        if action == "doctor":
+            _free_gpu()
+            return _only_showing(diagnose())
         name = safe_name(name)
         meter = Meter(node_id)
         values["model"] = checkpoint_path(checkpoint)
         earlier = asdict(Run.of(state).settings()) if state else {}
         wanted = with_samples(TrainSettings.pick(earlier | (settings or {}) | values))
         job = plan_job(captions, wanted, state, meter.checking)
+        if action == "plan":
+            _free_gpu()
+            return _only_showing(describe_plan(job))
         run = create_named_run(Path(folder_paths.get_output_directory(), "tagloom"), name, job, reuse=True)
         if not run.has_result():
             _train(run, meter)
@@ -98,9 +109,18 @@ class TrainStep(Node):
         )
 
 
-def _train(run: Run, meter: Meter) -> None:
+def _only_showing(lines: list[str]) -> dict[str, Any]:
+    """The nodes behind it do not run."""
+    return showing(tuple(ExecutionBlocker(None) for _ in TrainStep.RETURN_TYPES), text="\n".join(lines))
+
+
+def _free_gpu() -> None:
     model_management.unload_all_models()
     model_management.soft_empty_cache()
+
+
+def _train(run: Run, meter: Meter) -> None:
+    _free_gpu()
     with Worker(run) as worker:
         shown = None
         for progress in worker.follow():

@@ -7,7 +7,6 @@ import socket
 import sys
 import time
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -28,8 +27,8 @@ from tagloom.engine.runs.events import EventWriter
 from tagloom.engine.runs.setup import create_run, plan_job
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.data.batches import steps
-from tagloom.engine.training.loop import load, train
-from tagloom.engine.training.placement.graphs import record_graphs
+from tagloom.engine.training.loop import train
+from tagloom.engine.training.starting import load
 
 ROOT = Path(__file__).resolve().parents[1]
 TAGLOOM = [sys.executable, str(ROOT / "__main__.py")]
@@ -97,13 +96,14 @@ def train_here(run, stop_after=None):
 
 def ready(job):
     """A trainer, and the first batch of each of the job's steps."""
-    trainer, cache, _ = load(job, None, Mock())
+    trainer, cache, *_ = load(job, None, Mock())
     return trainer, [step.batches[0] for step in steps(job, cache, 0, trainer.predictor, False)]
 
 
-def graphs_of(trainer, like, shapes, number, recorder):
-    batches = {shape: partial(like.stand_in, shape) for shape in shapes}
-    return record_graphs(trainer.run_pass, trainer.adapter.leaves, trainer.updater, batches, number, recorder)
+def stepping(job):
+    """A stepper, and the job's steps with their text encoded."""
+    trainer, cache, stepper, _ = load(job, None, Mock())
+    return stepper, list(steps(job, cache, 0, trainer.predictor, not job.settings.train_text_encoder))
 
 
 def loss_of(trainer, batch):

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from stored_forms import half_converted, quantised
 
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.loop import load
 from tagloom.engine.training.objectives import make_objective
+from tagloom.engine.training.starting import load
 
 _FORMATS = Path(HOST or "", "comfy", "quant_ops.py")
 RECENT = _FORMATS.is_file() and "int8_tensorwise" in _FORMATS.read_text("utf-8")

@@ -11,7 +11,7 @@ from flow_files import separate_files
 from kit import blank_configs, gap, write, write_blank_model
 from safetensors.torch import load_file, save_file
 
-from tagloom.engine.training.loop import load
+from tagloom.engine.training.starting import load
 
 pytestmark = NEEDS_HOST
 SIGMA = 0.625

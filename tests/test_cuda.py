@@ -4,10 +4,10 @@ from kit import (
     IMAGE,
     SD_FAMILIES,
     blank_configs,
-    graphs_of,
     make_job,
     make_run,
     ready,
+    stepping,
     train_here,
     trained_weights,
     write,
@@ -16,8 +16,8 @@ from kit import (
 
 from tagloom.engine.runs.account import Account
 from tagloom.engine.training.placement.footprint import Workload, count_footprint
-from tagloom.engine.training.placement.graphs import CudaRecorder, GraphFailure
-from tagloom.engine.training.placement.loading import checkpoint_block
+from tagloom.engine.training.placement.placement import Placement
+from tagloom.engine.training.tuning.graphs import CudaRecorder
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
@@ -57,9 +57,11 @@ def test_steps_never_wait_and_agree_with_the_cpu(data, models, family, mode, pre
     ids=str,
 )
 def test_graphs_are_replayed_and_train_what_eager_steps_train(tmp_path, data, models, options):
-    settings = {"device": "cuda", "steps": 24, "batch_size": 3} | options
+    settings = {"device": "cuda", "autotune": False, "steps": 24, "batch_size": 3} | options
     eager = train_here(make_run(tmp_path / "eager", data, models["sdxl"], cuda_graphs=False, **settings))
-    graphed = train_here(train_here(make_run(tmp_path / "graphed", data, models["sdxl"], **settings), stop_after=13))
+    graphed = train_here(
+        train_here(make_run(tmp_path / "graphed", data, models["sdxl"], cuda_graphs=True, **settings), stop_after=13)
+    )
     assert graphed.events.read_text().count("Replaying") == 2, graphed.events.read_text()
     first, second = ([loss for _, loss in Account.read(run).progress.losses] for run in (eager, graphed))
     assert first == pytest.approx(second, rel=0.03)
@@ -74,7 +76,7 @@ def test_captions_of_one_to_three_chunks_replay_as_they_train_eagerly(tmp_path, 
     data = write(tmp_path / "data", files)
     settings = {"device": "cuda", "steps": 12, "shuffle_tags": True}
     eager = train_here(make_run(tmp_path / "eager", data, models["sdxl"], cuda_graphs=False, **settings))
-    graphed = train_here(make_run(tmp_path / "graphed", data, models["sdxl"], **settings))
+    graphed = train_here(make_run(tmp_path / "graphed", data, models["sdxl"], cuda_graphs=True, **settings))
     assert "Replaying" in graphed.events.read_text()
     assert distance(eager, graphed) < 3e-4
 
@@ -92,30 +94,48 @@ def test_transformers_train_on_the_card_as_on_the_cpu(tmp_path, data, family, op
     assert ("Replaying" in runs[1].events.read_text()) == ("mode" not in options)
 
 
+@pytest.mark.parametrize("options", [{}, {"blocks_to_swap": 1000}, {"int8_products": True}], ids=str)
+@pytest.mark.parametrize("family", ["sdxl", "flux", "anima"])
+def test_no_fast_way_fails_on_the_card(tmp_path, data, family, options):
+    write_blank_model(tmp_path / "model", family, blank_configs(family, tiny=True))
+    settings = {"resolution": 128, "steps": 12, "device": "cuda"}
+    plain = train_here(make_run(tmp_path / "plain", data, tmp_path / "model", autotune=False, **settings))
+    fast = train_here(make_run(tmp_path / "fast", data, tmp_path / "model", compile=True, **settings | options))
+    first, second = (Account.read(run).progress for run in (plain, fast))
+    assert [note for note in second.notes if "without" in note] == []
+    assert dict(second.losses) == pytest.approx(dict(first.losses), rel=0.05)
+
+
+def test_the_doctor_finds_that_every_way_works(tagloom):
+    said = tagloom("doctor").out
+    assert said.count("works") == 7, said
+
+
 def test_training_goes_on_after_a_capture_that_fails(data, models):
     class Waiting(CudaRecorder):
         def record(self, work):
             return super().record(lambda: work().item())
 
     job = make_job(data, models["sd15"], device="cuda", train_text_encoder=True)
-    (failed, planned), (plain, _) = ready(job), ready(job)
-    with pytest.raises(GraphFailure):
-        graphs_of(failed, planned[0], [planned[0].shape], 1, Waiting())
+    stepper, _ = stepping(job)
+    plain, planned = ready(job)
+    assert stepper.replay(planned[0], [planned[0].shape], 1, Waiting()).failure
     for number, batch in enumerate(planned, 1):
-        assert failed.step([batch], number).item() == pytest.approx(plain.step([batch], number).item(), rel=0.01)
+        assert stepper.step([batch], number).item() == pytest.approx(plain.step([batch], number).item(), rel=0.01)
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_the_counted_peak_covers_the_real_one(data, models, checkpointed):
     job = make_job(data, models["sdxl"], device="cuda")
-    trainer, (batch, *_) = ready(job)
+    stepper, planned = stepping(job)
+    trainer = stepper.trainer
+    batch = planned[0].batches[0]
     assert all(
         weight.is_cpu for encoder in trainer.predictor.model.text_encoders.values() for weight in encoder.parameters()
     )
     counted = count_footprint(job.checkpoint, job.settings, Workload(1024, 1024), "bf16").activations
     blocks = trainer.predictor.model.blocks() if checkpointed else []
-    for block in blocks:
-        checkpoint_block(block)
+    stepper.follow(Placement(1, checkpointed=tuple(range(len(blocks)))))
     trainer.run_pass(large := batch.stand_in((1, 128, 128)))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

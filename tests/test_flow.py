@@ -39,9 +39,9 @@ from tagloom.engine.families.table import family_of, open_model
 from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.data.batches import tokenize
-from tagloom.engine.training.loop import load
 from tagloom.engine.training.objectives import make_objective
 from tagloom.engine.training.outputs.samples import draw_samples, starting_noise
+from tagloom.engine.training.starting import load
 from tagloom.engine.weights.eight_bit import EightBitLinear
 
 HAS_ANIMA = hasattr(diffusers, "AnimaTextConditioner")
@@ -326,7 +326,7 @@ def test_a_run_learns_resumes_exactly_and_shuffles_anew(tmp_path, data, folders,
 def test_eight_bit_layers_are_close_and_keep_no_wide_weight():
     torch.manual_seed(0)
     wide, kept = torch.nn.Linear(256, 128), []
-    narrow = EightBitLinear(wide.weight.data, True)
+    narrow = EightBitLinear.of(wide.weight.data, wide.bias)
     narrow.bias, results = wide.bias, []
     for layer in (wide, narrow):
         x = torch.randn(4, 256, generator=torch.manual_seed(1)).requires_grad_()

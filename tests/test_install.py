@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from kit import ROOT, write
@@ -64,3 +65,14 @@ def test_the_wheel_holds_every_file_of_the_package(checkout, tmp_path):
     packed = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     files = [path for part in ("engine", "nodes", "ui") for path in (checkout / part).rglob("*") if path.is_file()]
     assert {f"tagloom/{path.relative_to(checkout).as_posix()}" for path in [*files, checkout / "__main__.py"]} <= packed
+
+
+@pytest.mark.parametrize(("torch", "expected"), [("2.8.0+cu128", ["triton-windows==3.4.*"]), ("2.1.2", [])])
+def test_on_windows_a_webui_gets_the_triton_that_fits_and_starts_without_it(monkeypatch, torch, expected):
+    calls = []
+    monkeypatch.setattr(subprocess, "call", lambda command: calls.append(command[-1]) or 1)
+    monkeypatch.setattr(install, "sys", SimpleNamespace(platform="win32", executable="python"))
+    monkeypatch.setattr(install, "metadata", SimpleNamespace(version=lambda _: torch))
+    monkeypatch.setattr(install, "find_spec", lambda _: None)
+    assert not install.main()
+    assert calls == expected

@@ -6,6 +6,7 @@ from itertools import product
 from unittest.mock import Mock
 
 import pytest
+import torch
 from kit import make_job, make_run, train_here
 from PIL import Image
 
@@ -14,8 +15,9 @@ from tagloom.engine.demo.model import WEIGHTS, write_model
 from tagloom.engine.demo.recognition import recognise
 from tagloom.engine.demo.shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 from tagloom.engine.runs.run import Run
-from tagloom.engine.training.loop import load
 from tagloom.engine.training.outputs.samples import draw_samples
+from tagloom.engine.training.outputs.state import read_details
+from tagloom.engine.training.starting import load
 
 LOOKS = list(product(["red", "green", "blue"], RADII, GROUNDS))
 SETTINGS = demo.SETTINGS | {"samples": False, "sample_steps": 6}
@@ -66,6 +68,15 @@ def test_it_learns_from_matching_captions_only(tmp_path, folder, mode):
         path.write_text(text)
     mixed = train_here(make_run(tmp_path / "wrong", tmp_path / "mixed", folder / "model", **MODES[mode]))
     assert hits(mixed.job(), mixed.latest_state())[0] <= 6
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch has no 8-bit products on a CPU")
+def test_it_learns_with_8_bit_products_and_with_swapping(tmp_path, folder):
+    settings = SETTINGS | {"int8_products": True, "blocks_to_swap": 5}
+    run = train_here(make_run(tmp_path / "run", folder / "data", folder / "model", **settings))
+    assert len(read_details(run.latest_state())["int8_layers"]) > 8
+    assert has_learnt(run)
 
 
 def test_the_demo_shows_it_on_a_sheet(tagloom, tmp_path):

@@ -65,7 +65,7 @@ def test_an_extension_that_fails_leaves_the_result_where_it_was(tmp_path, data, 
     result = run.result.read_bytes()
     extend_run(run, 5)
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(Trainer, "step", None)
+        patch.setattr(Trainer, "finish", None)
         train_here(run)
     assert run.result.read_bytes() == result
     assert (Account.read(run).describe(), list(run.saves())) == ("Stopped at step 3 of 5.", [3])

@@ -24,7 +24,12 @@ LAYERS = [
 
 def lora_on(network, **settings):
     """Of its one layer."""
-    model = Mock(denoiser=network, lora_targets=lambda *_: {"name": (network, "layer")})
+    model = Mock(
+        denoiser=network,
+        like=torch.empty(0),
+        fuse_projections=dict,
+        lora_targets=lambda *_: {"name": (network, "layer")},
+    )
     return Lora(model, TrainSettings(**settings), seed=0)
 
 

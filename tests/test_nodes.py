@@ -31,10 +31,11 @@ INPUTS = {
     "Caption Dropout": "captions caption_dropout",
     "Preview Captions": "captions image_number name_contains first_epoch epochs",
     "Tag Exposure": "captions epochs tags_shown",
-    "Train Step": "captions checkpoint mode steps name settings state preset",
+    "Train Step": "captions checkpoint mode steps name settings state preset action",
     "Train Settings": "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction "
     "warmup_steps weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states "
-    "log_captions cuda_graphs compile processes shard metadata_tags vae_file settings",
+    "log_captions cuda_graphs compile processes shard metadata_tags vae_file autotune int8_products "
+    "blocks_to_swap base_8bit settings",
     "LoRA Settings": "conv_rank dora lora_plus initial_lora settings",
     "Optimizer Settings": "optimizer text_encoder_lr schedule total_steps accumulation ema_decay fused_backward "
     "settings",

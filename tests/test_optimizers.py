@@ -15,7 +15,6 @@ from tagloom.engine.training.data.batches import steps
 from tagloom.engine.training.data.latents import LatentCache
 from tagloom.engine.training.optimizers.schedules import rate_share
 from tagloom.engine.training.optimizers.updaters import stochastic_round
-from tagloom.engine.training.placement.placement import Placement
 
 EIGHT_BIT = pytest.param(
     "adamw8bit", marks=pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
@@ -87,12 +86,11 @@ def test_accumulated_and_split_batches_give_the_gradient_of_one_large_batch(data
     def gradient(images_at_once, **settings):
         job = make_job(data, models["sd15"], mode=mode, steps=1, **settings)
         trainer, _ = ready(job)
-        trainer.placement = Placement(images_at_once)
-        trainer.updater.replayable = False
         trainer.updater.update = lambda: None
         (step,) = steps(job, LatentCache(job, trainer.predictor.model), 0, trainer.predictor, False)
         assert sum(len(batch.latents) for batch in step.batches) == 12
-        return trainer.step(step.batches, 1), torch.cat([leaf.grad.flatten() for leaf in trainer.adapter.leaves])
+        parts = [part for batch in step.batches for part in batch.split(images_at_once)]
+        return trainer.step(parts, 1), torch.cat([leaf.grad.flatten() for leaf in trainer.adapter.leaves])
 
     # The three buckets hold four images each, so batches of three are uneven.
     whole = gradient(4, batch_size=4, accumulation=3)

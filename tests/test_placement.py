@@ -1,12 +1,13 @@
 """What is held where is planned before any weight is read, and changes the result only where it must."""
 
+import re
 from dataclasses import replace
 from itertools import groupby
 from unittest.mock import Mock
 
 import pytest
 import torch
-from kit import make_job, make_run, ready, same_tensors, train_here, trained_weights
+from kit import make_job, make_run, same_tensors, stepping, train_here, trained_weights
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -14,8 +15,11 @@ from tagloom.engine.families.model import Model
 from tagloom.engine.training.machine.hardware import Hardware
 from tagloom.engine.training.objectives import Epsilon
 from tagloom.engine.training.placement.footprint import Workload, count_footprint
-from tagloom.engine.training.placement.loading import checkpoint_block
+from tagloom.engine.training.placement.placement import Placement
 from tagloom.engine.training.placement.plan import Card, fit_to_card, plan_placement
+from tagloom.engine.training.placement.swapping import matrices_of
+from tagloom.engine.training.starting import load
+from tagloom.engine.training.step import Trainer
 
 
 def held_bytes(trainer, batch):
@@ -42,11 +46,11 @@ def held_bytes(trainer, batch):
 def test_counted_activations_are_those_that_a_pass_holds(data, models, mode):
     job = make_job(data, models["sdxl"], mode=mode)
     counted = count_footprint(job.checkpoint, job.settings, Workload(384, 512), "fp32").activations
-    trainer, (batch, *_) = ready(job)
-    large = batch.stand_in((1, 48, 64))
+    stepper, planned = stepping(job)
+    trainer = stepper.trainer
+    large = planned[0].batches[0].stand_in((1, 48, 64))
     assert counted.outside + counted.kept.sum() == pytest.approx(held_bytes(trainer, large), rel=0.03)
-    for block in trainer.predictor.model.blocks():
-        checkpoint_block(block)
+    stepper.follow(Placement(1, checkpointed=tuple(range(len(counted.kept)))))
     assert counted.outside + counted.inputs.sum() == pytest.approx(held_bytes(trainer, large), rel=0.1)
 
 
@@ -59,11 +63,13 @@ def tighter_and_tighter(job):
 
 
 def test_memory_is_saved_first_by_splitting_and_then_block_by_block(data, models):
-    plans = tighter_and_tighter(make_job(data, models["sdxl"], batch_size=4))
+    plans = tighter_and_tighter(make_job(data, models["sdxl"], batch_size=4, base_8bit=False))
     assert [(plan.images_at_once, len(plan.checkpointed)) for plan in plans[:4]] == [(4, 0), (3, 0), (2, 0), (1, 0)]
     assert {plan.images_at_once for plan in plans[4:]} == {1}
     assert len(plans) > 8
-    assert not any(plan.eight_bit for plan in plans)
+    assert [bool(plan.swapped) for plan in plans] == sorted(bool(plan.swapped) for plan in plans)
+    assert all(plan.graphs != bool(plan.swapped) for plan in plans)
+    assert plans[-1].swapped
 
 
 @pytest.mark.parametrize(("base_8bit", "expected"), [(None, [False, True]), (False, [False]), (True, [True])])
@@ -79,8 +85,8 @@ def test_planning_reads_no_weights_and_loading_follows_it(data, flux_folder, mon
         plan = plan_placement(job.checkpoint, job.settings, Workload(128, 128), Card(1, "fp32"))
     assert plan.eight_bit
     monkeypatch.setattr(Hardware, "free_bytes", lambda _: 1)
-    trainer, _ = ready(job)
-    assert replace(trainer.placement, needed_bytes=0) == replace(plan, needed_bytes=0)
+    trainer, _, stepper, _ = load(job, None, Mock())
+    assert stepper.placement == replace(plan, graphs=False)  # they need a GPU
     assert any(weight.dtype == torch.int8 for weight in trainer.predictor.model.denoiser.parameters())
 
 
@@ -95,13 +101,70 @@ def test_samples_that_run_out_of_memory_do_not_end_the_run(tmp_path, data, model
 def test_a_full_card_changes_the_plan_and_not_the_result(tmp_path, data, models, monkeypatch):
     roomy = train_here(make_run(tmp_path / "a", data, models["sdxl"], batch_size=4))
     monkeypatch.setattr(Hardware, "free_bytes", lambda _: 1)
-    tight = train_here(make_run(tmp_path / "b", data, models["sdxl"], batch_size=4))
+    tight = train_here(make_run(tmp_path / "b", data, models["sdxl"], batch_size=4, base_8bit=False))
     for words in (
         "passes of 1",
         "checkpointing is on",
+        "blocks wait in RAM",
         "more than the card has free",
         "batch_size 1 with accumulation 4",
     ):
         assert words in tight.events.read_text()
     first, second = (torch.cat([w.flatten() for w in trained_weights(run).values()]) for run in (roomy, tight))
     assert (first - second).abs().mean() < 1e-6
+
+
+def test_a_resumed_run_keeps_its_arithmetic_whatever_the_card_has_free(tmp_path, data, flux_folder, monkeypatch):
+    for began_tight in (True, False):
+        runs = [make_run(tmp_path / f"{began_tight}{n}", data, flux_folder, resolution=128, steps=4) for n in "ab"]
+        monkeypatch.setattr(Hardware, "free_bytes", lambda _, tight=began_tight: 1 if tight else 1 << 40)
+        train_here(runs[0])
+        train_here(runs[1], stop_after=2)
+        monkeypatch.setattr(Hardware, "free_bytes", lambda _, tight=began_tight: 1 << 40 if tight else 1)
+        train_here(runs[1])
+        assert runs[1].events.read_text().count("held in 8 bits") == (2 if began_tight else 0)
+        assert same_tensors(*map(trained_weights, runs))
+
+
+def test_running_out_of_memory_plans_again_and_goes_on(tmp_path, data, models, monkeypatch):
+    plain = train_here(make_run(tmp_path / "plain", data, models["sdxl"], batch_size=4))
+    monkeypatch.setattr(Hardware, "free_bytes", lambda _: 1 << 40)
+    run_pass = Trainer.run_pass
+
+    def on_a_small_card(trainer, batch, updates):
+        loss = run_pass(trainer, batch, updates)  # so that it leaves gradients behind
+        if len(batch.latents) > 1:
+            raise RuntimeError("CUDA out of memory. Tried to allocate 20.00 MiB")
+        return loss
+
+    monkeypatch.setattr(Trainer, "run_pass", on_a_small_card)
+    run = train_here(make_run(tmp_path / "run", data, models["sdxl"], batch_size=4))
+    assert "The card ran out of memory" in run.events.read_text()
+    assert "8 bits" not in run.events.read_text()
+    torch.testing.assert_close(trained_weights(run), trained_weights(plain), atol=2e-4, rtol=0)
+
+
+def test_a_swapped_block_is_lent_its_weights_only_while_it_computes(data, models):
+    stepper, (step, *_) = stepping(make_job(data, models["sdxl"], blocks_to_swap=1000))
+    stepper.follow(replace(stepper.placement, prefetch=True))
+    blocks = stepper.trainer.predictor.model.blocks()
+    homes = {block: matrices_of(block) for block in blocks}
+    lent = []
+
+    def count(*_):
+        lent.append([block for block in blocks if any(w is not homes[block][k] for k, w in matrices_of(block).items())])
+
+    for block in blocks:
+        (block.attn1.to_out[0] if hasattr(block, "attn1") else block.time_emb_proj).register_forward_hook(count)
+    stepper.step(step.batches, 1)
+    assert {len(some) for some in lent} == {1}
+    assert {some[0] for some in lent} == set(blocks)
+    count()
+    assert lent[-1] == []
+
+
+def test_the_plan_is_told_before_any_weight_loads(tagloom, tmp_path, data, models):
+    said = tagloom("plan", "--data", data, "--model", models["sdxl"], "--card", 8, "--blocks_to_swap", 3).out
+    assert re.search(r"needs 0\.\d GB of VRAM, of 7\.0 GB free, and 3\.0 GB of RAM", said)
+    assert re.search(r"3 of \d+ blocks wait in RAM", said)
+    assert "CUDA graphs" not in said

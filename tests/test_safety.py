@@ -87,14 +87,14 @@ def test_out_of_memory_names_settings_that_need_less(tmp_path, data, models):
 
 
 def test_broken_weights_under_a_finite_loss_are_not_saved(tmp_path, data, models, monkeypatch):
-    step = Trainer.step
+    step = Trainer.finish
 
-    def breaking(trainer, batches, number, replays):
-        loss = step(trainer, batches, number)
+    def breaking(trainer, losses, number, updated):
+        loss = step(trainer, losses, number)
         trainer.adapter.leaves[0].data[0] /= number != 2
         return loss
 
-    monkeypatch.setattr(Trainer, "step", breaking)
+    monkeypatch.setattr(Trainer, "finish", breaking)
     with pytest.raises(TagloomError, match="Nothing broken was saved"):
         train_here(run := make_run(tmp_path / "run", data, models["sd15"], save_every=1))
     assert ([state.step for state in run.states()], list(run.folder.glob("saves/*"))) == ([1], [run.save_at(1)])

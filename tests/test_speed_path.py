@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,15 +13,12 @@ from kit import (
     ROOT,
     SD_FAMILIES,
     gap,
-    graphs_of,
     loaded,
     make_job,
-    make_run,
     ready,
     same_tensors,
+    stepping,
     tokens,
-    train_here,
-    trained_weights,
 )
 from kit import caption as written
 from peft import LoraConfig, inject_adapter_in_model
@@ -29,7 +27,7 @@ from tagloom.engine.training.data.batches import steps
 from tagloom.engine.training.data.latents import LatentCache
 from tagloom.engine.training.machine.hardware import Hardware
 from tagloom.engine.training.machine.team import Team
-from tagloom.engine.training.placement.graphs import GraphFailure, pass_shapes
+from tagloom.engine.training.tuning.graphs import pass_shapes
 
 
 class Recorder:
@@ -38,9 +36,11 @@ class Recorder:
     session = nullcontext
 
     def __init__(self, fault=None):
-        self.fault, self.replays = fault, 0
+        self.fault = fault
+        self.replays = self.recordings = 0
 
     def record(self, work):
+        self.recordings += 1
         if self.fault == "capture":
             work()
             raise RuntimeError("operation not permitted when stream is capturing\nmore")
@@ -52,29 +52,30 @@ class Recorder:
 
 
 def trained(job, recorder=None, before=0):
-    trainer, _ = ready(job)
-    planned = list(steps(job, LatentCache(job, trainer.predictor.model), 0, trainer.predictor, True))
-    failure = None
-    replays = {}
+    """With the graphs' memory given up before the last step."""
+    stepper, planned = stepping(job)
+    stepper.placement = replace(stepper.placement, graphs=bool(recorder))
+    failure = ""
     losses = []
     for done, step in enumerate(planned):
         if recorder and done == before:
-            recorder.trainer = trainer
-            recorder.shapes = pass_shapes(job, 8, Team(), job.settings.batch_size, done)
-            try:
-                replays = graphs_of(trainer, step.batches[0], recorder.shapes, done + 1, recorder)
-            except GraphFailure as error:
-                failure = str(error)
-        losses.append(trainer.step(step.batches, done + 1, replays).item())
-    return (losses, trainer.adapter.leaves[0].tolist()), failure
+            recorder.trainer = stepper.trainer
+            shapes = pass_shapes(job, 8, Team(), job.settings.batch_size, done)
+            failure = stepper.replay(step.batches[0], shapes, done + 1, recorder).failure
+            recorder.replays = recorder.recordings = 0
+        if step is planned[-1]:
+            stepper.make_room()
+        losses.append(stepper.step(step.batches, done + 1).item())
+    return (losses, stepper.trainer.adapter.leaves[0].tolist()), failure
 
 
 @pytest.mark.parametrize("before", [0, 2])
 @pytest.mark.parametrize("options", [{}, {"accumulation": 2}, {"optimizer": "adafactor", "max_tokens": 150}], ids=str)
 def test_replays_train_exactly_what_eager_steps_train(data, models, options, before):
-    job = make_job(data, models["sdxl"], steps=7, batch_size=3, **options)
+    job = make_job(data, models["sdxl"], steps=7, batch_size=3, cuda_graphs=True, device="auto", **options)
     assert trained(job, recorder := Recorder(), before) == trained(job)
-    assert recorder.replays == len(recorder.shapes) + (7 - before) * job.settings.accumulation
+    assert recorder.replays == (7 - before) * job.settings.accumulation
+    assert recorder.recordings
 
 
 @pytest.mark.parametrize(
@@ -120,16 +121,6 @@ def test_a_streamed_encoder_is_on_the_device_only_while_it_computes(models):
     before = {name: weight.clone() for name, weight in encoder.named_parameters()}
     assert all(tensor.is_meta for tensor in model.encode_text(tokens(written("a cat")).to("meta")).values())
     assert same_tensors(dict(encoder.named_parameters()), before)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.5", reason="needs torch 2.5")
-def test_blocks_compile_whole_and_give_the_same_weights(tmp_path, data, models, monkeypatch):
-    eager, graphs = train_here(make_run(tmp_path / "a", data, models["sd15"], steps=2, seed=1)), []
-    backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731 - no C++ compiler is needed
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
-    compiled = train_here(make_run(tmp_path / "b", data, models["sd15"], steps=2, seed=1, compile=True))
-    assert graphs
-    torch.testing.assert_close(trained_weights(compiled), trained_weights(eager))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch has no bf16 training on a CPU")

@@ -105,8 +105,7 @@ def test_a_step_reads_nothing_back_from_the_device(data, models, family):
     trainer.step(planned[:1], 1)
     with Operators() as seen:
         # Old torch fuses the optimizer on CUDA alone. Unfused, it reads step counters that live on the host.
-        trainer.updater.replayable = trainer.predictor.hardware.fuses_optimizer
-        trainer.run_pass(planned[1])
+        trainer.run_pass(planned[1], updates=trainer.predictor.hardware.fuses_optimizer)
     assert "addmm_" in seen.names
     assert any("scaled_dot_product" in name for name in seen.names)
     assert not seen.names & {"_local_scalar_dense", "nonzero", "is_nonzero", "equal", "randn", "normal_", "lift_fresh"}

@@ -29,8 +29,8 @@ from stored_forms import LAYOUTS, half_converted, quantised
 
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.table import open_model
-from tagloom.engine.training.loop import load
 from tagloom.engine.training.outputs.samples import draw_samples, starting_noise
+from tagloom.engine.training.starting import load
 
 CPU = torch.device("cpu")
 HAS_ANIMA = hasattr(diffusers, "AnimaTextConditioner")

@@ -17,6 +17,7 @@ from ..engine.errors import TagloomError
 from ..engine.families.table import DEFAULT_FAMILY, family_of
 from ..engine.files import publishing, safe_name, typed_path
 from ..engine.processes import run_apart
+from ..engine.runs.job import Job
 from ..engine.runs.run import Run
 from ..engine.runs.setup import create_named_run, plan_job
 from ..engine.settings import SETTINGS, TrainSettings, schema
@@ -100,12 +101,16 @@ class Library:
     def has_checked(self) -> bool:
         return bool(self._checked)
 
-    def create_run(self, values: Values, counter: Counter) -> tuple[Run, str]:
-        """From the files as they are now. Returns the check's report too."""
-        name = safe_name(values.get("name", ""))
+    def job(self, values: Values, counter: Counter | None = None) -> Job:
+        """From the files as they are now."""
         settings = self.settings(values)
         self.forget(pictures=False)
-        job = plan_job(CaptionSet.from_settings(values, self._read), settings, counter=counter)
+        return plan_job(CaptionSet.from_settings(values, self._read), settings, counter=counter)
+
+    def create_run(self, values: Values, counter: Counter) -> tuple[Run, str]:
+        """Returns the check's report too."""
+        name = safe_name(values.get("name", ""))
+        job = self.job(values, counter)
         return create_named_run(self.host.runs, name, job), "\n".join(job.check.describe(most=3))
 
     def exported(self, values: Values) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Pick a checkpoint and a preset, press Start, and watch."""
 
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,8 @@ import gradio as gr
 
 from ..engine.errors import TagloomError
 from ..engine.runs.account import Account
-from ..engine.settings import SETTINGS, schema
+from ..engine.runs.reports import describe_plan, diagnose
+from ..engine.settings import SETTINGS, TrainSettings, schema
 from ..engine.settings.config import config_text, read_config
 from ..engine.settings.training import TRAIN_GROUPS
 from . import markup
@@ -60,6 +62,10 @@ class TrainPanel:
                     form.add("train", gr.Button, "Start", variant="primary")
                     form.add("stop", gr.Button, "Stop and save", interactive=False)
                     form.add("resume", gr.Button, "Resume", interactive=False)
+                with gr.Row():
+                    form.add("plan", gr.Button, "Will it fit my GPU?", size="sm")
+                    form.add("doctor", gr.Button, "Test my GPU", size="sm")
+                form.add("advice", gr.HTML)
                 form.add("status", gr.HTML)
                 form.add("pictures", gr.HTML)
                 form.add("pictured", gr.State)
@@ -102,6 +108,11 @@ class TrainPanel:
         form.on_change(["pulse"], status)
         for name, action in (("train", self._train), ("resume", self._resume), ("stop", self._stop)):
             form[name].click(**form.call(action, [*SETTINGS, "name", "pictured"], outputs))
+        waiting = form.call(lambda _: {"advice": markup.message("One moment…")}, [], "advice")
+        in_turn(form["plan"].click(**waiting), form.call(self._plan, SETTINGS, "advice"))
+        in_turn(form["doctor"].click(**waiting), form.call(self._doctor, [], "advice"))
+        forget = form.call(lambda _: {"advice": ""}, [], "advice")  # it was for other settings
+        form.on_change(["data", *schema(TrainSettings)], forget)
         if self._host.lists_models:
             form["relist"].click(**form.call(self._relist, [], " ".join(["model", *PART_FILES])))
         form["export"].click(**form.call(self._export, SETTINGS, "file filed"))
@@ -142,6 +153,21 @@ class TrainPanel:
     def _stop(self, values: Values) -> dict[str, Any]:
         self._training.stop()
         return self._status(values)
+
+    def _plan(self, values: Values) -> dict[str, Any]:
+        return self._advice(lambda: describe_plan(self._library.job(values)))
+
+    def _doctor(self, _: Values) -> dict[str, Any]:
+        return self._advice(diagnose)
+
+    def _advice(self, lines: Callable[[], list[str]]) -> dict[str, Any]:
+        def render() -> str:
+            if self._training.busy:
+                raise TagloomError("A run is using the GPU. Try again when it has ended.")
+            with self._host.lending_gpu():
+                return markup.message("\n".join(lines()))
+
+        return {"advice": markup.attempt(render)}
 
     def _length(self, values: Values) -> dict[str, Any]:
         def render() -> str:

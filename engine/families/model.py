@@ -1,10 +1,10 @@
 """What training needs from a model family. The loop sees a model only through this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from diffusers import ModelMixin
@@ -17,6 +17,7 @@ from ..weights.key_map import MissingWeight, read_mapped
 from ..weights.listing import Weights
 from ..weights.places import Place
 from .checkpoint import Checkpoint, Config
+from .parts.layers import Compiler, Fused, uncompiled
 
 Conditioning = dict[str, Tensor]
 Targets = dict[str, tuple[nn.Module, str]]  # for each name in a LoRA file, the network and path of its layer
@@ -43,6 +44,7 @@ class Model(ABC):
     text_window: int  # rows of tokens that a GPU encodes at once
     takes_cfg = True  # whether its samples are drawn with classifier-free guidance
     lora_format: str  # kohya or peft
+    like: Tensor  # empty, on the device and of the type that the loaded denoiser computes with
 
     @abstractmethod
     def place(self, part: str, name: str) -> Place:
@@ -73,7 +75,7 @@ class Model(ABC):
 
     @abstractmethod
     def lora_targets(self, text: bool, convolutions: bool = False) -> Targets:
-        """Names share a fused layer, in its order."""
+        """It is asked before any projections are fused."""
 
     @abstractmethod
     def metadata(self, lora: bool) -> dict[str, str]:
@@ -87,8 +89,16 @@ class Model(ABC):
         """The shapes that `encode_text` gives, for planning. It is called with meta as the default device."""
         return self.encode_text(tokens)
 
-    def fuse_projections(self) -> None:  # noqa: B027
+    def block_forward(self, block: nn.Module, compiler: Compiler) -> Callable[..., Any]:
+        """What runs that block. `compiler` is for the functions that are worth compiling."""
+        return partial(compiler(type(block).forward), block)
+
+    def fuse_projections(self) -> Fused:
         """Merge layers that read the same input. After it the denoiser can be adapted, but not exported."""
+        return {}
+
+    def share_work(self, allowed: bool) -> None:  # noqa: B027
+        """Do once, ahead of the blocks, what all of them would do alike. It needs their weights on the card."""
 
     def renamed_lora(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A LoRA file's tensors under the names of `lora_targets`, whichever trainer wrote it."""
@@ -96,24 +106,31 @@ class Model(ABC):
 
     def eight_bit_layers(self) -> list[str]:
         """The paths of the denoiser's layers that can be held in 8 bits."""
-        return []
+        inner = {layer for block in self.blocks() for layer in block.modules() if isinstance(layer, nn.Linear)}
+        return [path for path, layer in self.denoiser.named_modules() if layer in inner]
 
-    def load_denoiser(self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False) -> None:
-        """Fill it with frozen weights."""
-        self.load(self.denoiser, self.denoiser_part, device, dtype, self.eight_bit_layers() if eight_bit else ())
+    def load_denoiser(
+        self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False, swapped: Collection[int] = ()
+    ) -> None:
+        """Fill it with frozen weights. The matrices of the `swapped` blocks stay in RAM."""
+        self.like = torch.empty(0, device=device, dtype=dtype)
+        paths = {module: path for path, module in self.denoiser.named_modules()}
+        in_ram = tuple(f"{paths[block]}." for number, block in enumerate(self.blocks()) if number in swapped)
+        narrowed = set(self.eight_bit_layers()) if eight_bit else set()
+        self.load(self.denoiser, self.denoiser_part, device, dtype, eight_bit=narrowed, in_ram=in_ram)
+        for block in self.blocks():
+            block.forward = self.block_forward(block, uncompiled)
 
     def load_text_encoders(self, device: torch.device, dtype: torch.dtype) -> None:
         for part, encoder in self.text_encoders.items():
             self.load(encoder, part, device, dtype)
 
-    def load(
-        self, network: nn.Module, part: str, device: torch.device, dtype: torch.dtype, eight_bit: Collection[str] = ()
-    ) -> None:
-        """On the meta device it reads nothing."""
+    def load(self, network: nn.Module, part: str, device: torch.device, dtype: torch.dtype, **options: Any) -> None:
+        """On the meta device it reads nothing. `options` are those of `fill`."""
         expected = network.state_dict()
         named = expected.items() if device.type == "meta" else self.read(part, expected)
         with blaming(self.checkpoint.source(part)):
-            fill(network, named, device, dtype, set(eight_bit))
+            fill(network, named, device, dtype, **options)
 
     def read(self, part: str, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         try:

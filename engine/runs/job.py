@@ -79,10 +79,12 @@ class Job:
             advice.append("batch_size 1")
         elif settings.batch_size > 1:
             advice.append(f"batch_size 1 with accumulation {settings.batch_size * settings.accumulation}")
-        if not settings.gradient_checkpointing:
-            advice.append("gradient_checkpointing on")
-        if not settings.trains_base and settings.cuda_graphs is not False:
-            advice.append("cuda_graphs off")
+        if settings.gradient_checkpointing is False:
+            advice.append("gradient_checkpointing auto")
+        if settings.base_8bit is False:
+            advice.append("base_8bit auto")
+        if settings.blocks_to_swap is not None:
+            advice.append("blocks_to_swap left out")
         if settings.trains_base and not settings.fused_backward:
             advice.append("optimizer adafactor with fused_backward")
         if settings.ema_decay:

@@ -15,6 +15,7 @@ OUT = Setting("out", str, None, "A new folder for the run. The result is named a
 EPOCH = Setting("epoch", int, 0, "The first epoch to show. Epochs count from 0.", 0, 10**12)
 JSON = Setting("json", bool, False, "Print JSON, one object a line.")
 CSV = Setting("csv", str, None, "Write the whole table to this new file too.")
+CARD = Setting("card", float, None, "Plan for a card with this many GB of VRAM. Default: your own.", 2, 1000)
 _KNOWN = SETTINGS | {setting.name: setting for setting in (OUT, EPOCH, JSON, CSV)}
 _LISTS = ("remove_tags", "rename_tags", "tag_weights", "sample_prompts")
 

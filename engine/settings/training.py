@@ -47,9 +47,6 @@ class BasicSettings(Group):
 class FlowSettings(Group):
     text_encoder_file: str | None = setting(None, "For a model file without it: T5-XXL for FLUX, Qwen3 0.6B for Anima.")
     clip_file: str | None = setting(None, "For a FLUX file without it: CLIP-L.")
-    base_8bit: bool | None = setting(
-        None, "Hold the frozen weights under a LoRA in 8 bits. Default: where they would fill most of the card."
-    )
     timestep_sampling: str = setting(
         None, "sigmoid, the default, trains middling noise most.", choices=("sigmoid", "uniform")
     )
@@ -148,10 +145,22 @@ class MachineSettings(Group):
     gradient_checkpointing: bool | None = setting(
         None, "Trade speed for memory. Default: for as many blocks as the card demands."
     )
-    cuda_graphs: bool | None = setting(
-        None, "Replay a LoRA's steps as CUDA graphs, which is faster. Default: where the card has room."
+    autotune: bool = setting(
+        True, "Try the fast ways on your GPU, and keep those that are right and faster. Off: only those that you set."
     )
-    compile: bool = setting(False, "Compile the model's blocks with torch.compile. On a GPU it needs Triton.")
+    cuda_graphs: bool | None = setting(None, "Replay a LoRA's steps as CUDA graphs. Default: where that is faster.")
+    compile: bool | None = setting(
+        None, "Compile the model's blocks. On a GPU it needs Triton. Default: where the run is long enough to gain."
+    )
+    base_8bit: bool | None = setting(
+        None, "Hold the frozen weights under a LoRA in 8 bits. Default: where they would not fit the card otherwise."
+    )
+    int8_products: bool | None = setting(
+        None, "Multiply in 8 bits too: faster, and less exact. Default: where the weights would not fit otherwise."
+    )
+    blocks_to_swap: int | None = setting(
+        None, "Keep this many of the model's blocks in RAM while they are idle. Default: as the card demands.", 0, 1000
+    )
     processes: int = setting(1, "Train on this many GPUs. Each takes batch_size images of every batch.", 1, 1024)
     shard: bool | None = setting(
         None,
@@ -225,8 +234,13 @@ class TrainSettings(
             yield "fused_backward needs bf16 and one process, without accumulation, ema_decay or prodigy. Turn it off."
         if self.shard and not self.allows_sharding:
             yield "shard is for a full fine-tune with adamw, without ema_decay, fp16 or text encoders. Turn it off."
-        if self.base_8bit and self.trains_base:
-            yield "base_8bit is for the mode lora. Turn it off."
+        for name in ("base_8bit", "int8_products", "blocks_to_swap"):
+            if getattr(self, name) and self.trains_base:
+                yield f"{name} is for the mode lora. Turn it off."
+        if self.int8_products and self.base_8bit is False:
+            yield "int8_products needs base_8bit. Leave that out."
+        if self.cuda_graphs and self.blocks_to_swap:
+            yield "cuda_graphs cannot replay swapped blocks. Leave out one of them."
 
     @property
     def adapter_spec(self) -> AdapterSpec:

@@ -18,6 +18,7 @@ from ..runs.changes import describe_changes
 from ..runs.events import EventWriter
 from ..runs.run import Run
 from ..runs.worker import LOCK_PATIENCE
+from .machine.failures import is_out_of_memory
 from .machine.stop import Stop
 
 
@@ -72,7 +73,7 @@ def explain(error: Exception, run: Run) -> str:
     cause = str(error).strip().partition("\n")[0]
     if isinstance(error, TagloomError):
         return str(error)
-    if isinstance(error, MemoryError) or "out of memory" in cause.lower():
+    if is_out_of_memory(error):
         return f"Out of memory. {run.job().memory_advice}"
     if getattr(error, "errno", None) == errno.ENOSPC or re.search(
         "no space left|StorageFull|not enough space", cause, re.I

@@ -13,20 +13,33 @@ Named = Iterable[tuple[str, Tensor]]
 
 
 def fill(
-    network: nn.Module, named: Named, device: torch.device, dtype: torch.dtype, narrow: Collection[str] = ()
+    network: nn.Module,
+    named: Named,
+    device: torch.device,
+    dtype: torch.dtype,
+    eight_bit: Collection[str] = (),
+    in_ram: tuple[str, ...] = (),
 ) -> None:
-    """The linear layers at the paths in `narrow` get eight bits, one at a time: the whole might not fit otherwise."""
+    """One tensor at a time, since the whole might not fit.
+
+    The linear layers at the paths in `eight_bit` get 8 bits. Matrices whose names start as in `in_ram` stay there.
+    """
     expected = network.state_dict()
     tensors = {}
     for name, tensor in named:
         if tensor.numel() != expected[name].numel():
             raise TagloomError(f"its {name} has an unusual size", "Pick another model.")
-        tensors[name] = tensor.to(device, dtype, copy=True).reshape(expected[name].shape).contiguous()
-        if name.endswith(".weight") and (path := name.removesuffix(".weight")) in narrow:
+        tensor = tensor.to(device, dtype, copy=True).reshape(expected[name].shape).contiguous()
+        if name.endswith(".weight") and (path := name.removesuffix(".weight")) in eight_bit:
             parent, _, child = path.rpartition(".")
-            layer = EightBitLinear(tensors[name], f"{path}.bias" in expected)
+            layer = EightBitLinear.of(
+                tensor, network.get_parameter(f"{path}.bias") if f"{path}.bias" in expected else None
+            )
             setattr(network.get_submodule(parent), child, layer)
-            tensors[name] = layer.weight
+            tensor = layer.weight
+        if tensor.dim() > 1 and name.startswith(in_ram):
+            tensor.data = tensor.data.cpu()
+        tensors[name] = tensor
     network.load_state_dict(tensors, assign=True)
     network.requires_grad_(False).eval()  # afterwards: torch 2.1 makes what it assigns trainable
 

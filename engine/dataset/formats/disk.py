@@ -95,7 +95,7 @@ class Disk:
 
     def replay(self, looks: Iterable[Look]) -> str:
         for path, limit in looks:
-            try:
+            try:  # noqa: SIM105 - contextlib.suppress would add a tenth to the time
                 self.listing(path) if limit == FOLDER else self.read(path, limit)
             except TagloomError:
                 pass

@@ -1,6 +1,8 @@
 """Anima behind the family protocol."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
@@ -18,6 +20,8 @@ from ..checkpoint import Checkpoint
 from ..flow.model import FlowModel
 from ..model import Conditioning
 from ..parts.autoencoders import VideoVae
+from ..parts.layers import QKV, Compiler, Fused, fuse
+from .blocks import anima_block, anima_forward
 from .keys import anima_key
 
 try:
@@ -48,6 +52,7 @@ class Anima(FlowModel):
             self.denoiser = CosmosTransformer3DModel.from_config(configs["transformer"], **own)
             qwen = Qwen3Model(Qwen3Config.from_dict(configs["text_encoder"] | {"use_cache": False}))
             conditioner = AnimaTextConditioner.from_config(configs["text_conditioner"])
+        self.denoiser.forward = partial(anima_forward, self.denoiser)
         # Their tables are in no file, so they are made again with data.
         qwen.rotary_emb = type(qwen.rotary_emb)(qwen.config)
         conditioner.rotary_emb = type(conditioner.rotary_emb)(2 * len(conditioner.rotary_emb.inv_freq))
@@ -71,6 +76,16 @@ class Anima(FlowModel):
     def blocks(self) -> list[nn.Module]:
         return list(self.denoiser.transformer_blocks)
 
+    def block_forward(self, block: nn.Module, compiler: Compiler) -> Callable[..., Any]:
+        return partial(compiler(anima_block), block)
+
+    def fuse_projections(self) -> Fused:
+        fused: Fused = {}
+        for number in range(len(self.blocks())):
+            fused |= fuse(self.denoiser, f"transformer_blocks.{number}.attn1", QKV)
+            fused |= fuse(self.denoiser, f"transformer_blocks.{number}.attn2", QKV[1:])
+        return fused
+
     def load_autoencoder(self, device: torch.device) -> VideoVae:
         return VideoVae(self.loaded_vae(device))
 
@@ -92,7 +107,7 @@ class Anima(FlowModel):
 
     def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
         frames = functional.pad(noisy, (0, 0, 0, 0, 0, 1))[:, :, None]
-        return self.denoiser(frames, time, conditioning["states"].to(noisy.dtype), return_dict=False)[0][:, :, 0]
+        return self.denoiser(frames, time, conditioning["states"].to(noisy.dtype))
 
     def lora_name(self, path: str) -> str:
         return f"diffusion_model.{anima_key(path)}"

@@ -1,7 +1,7 @@
 """A transformer with its parts in folders or separate files, frozen text encoders and peft's LoRA format."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -53,10 +53,12 @@ class FlowModel(Model):
                 row[: len(values)] = torch.tensor(values)
         return tokens
 
-    def load_denoiser(self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False) -> None:
+    def load_denoiser(
+        self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False, swapped: Collection[int] = ()
+    ) -> None:
         if dtype == torch.float16:
             raise overflows_in_fp16()
-        super().load_denoiser(device, dtype, eight_bit)
+        super().load_denoiser(device, dtype, eight_bit, swapped)
 
     def autoencoder_digest(self) -> str:
         tensors = self.new_vae().state_dict()
@@ -78,10 +80,6 @@ class FlowModel(Model):
             for key, tensor in in_original_layout(narrowed, partial(self.place, part)).items():
                 tensors[prefix + key] = tensor
         save_file(tensors, path, metadata)
-
-    def eight_bit_layers(self) -> list[str]:
-        inner = {layer for block in self.blocks() for layer in block.modules() if isinstance(layer, nn.Linear)}
-        return [path for path, layer in self.denoiser.named_modules() if layer in inner]
 
     def lora_targets(self, text: bool, convolutions: bool = False) -> Targets:
         """The blocks' attention and feed-forward layers, and whichever others the initial LoRA adapts."""

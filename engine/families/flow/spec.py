@@ -30,7 +30,7 @@ class FlowSpec(FamilySpec):
     PARTS: ClassVar[dict[str, Part]]  # by diffusers' folder names
     transformer_class: str  # in diffusers
     fits: tuple[Fit, ...] = ()
-    takes: tuple[str, ...] = ("text_encoder_file", "vae_file", "base_8bit", "timestep_sampling", "timestep_shift")
+    takes: tuple[str, ...] = ("text_encoder_file", "vae_file", "timestep_sampling", "timestep_shift")
     fine_tune_preset: Mapping[str, Any] = {"learning_rate": 5e-6, "optimizer": "adafactor", "fused_backward": True}
     demo_resolution = 128
 

@@ -1,5 +1,9 @@
 """FLUX.1 behind the family protocol."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel
 from tokenizers import Tokenizer
@@ -15,8 +19,10 @@ from ..checkpoint import Checkpoint
 from ..flow.model import FlowModel
 from ..parts.autoencoders import Vae
 from ..parts.clip_encoder import ClipEncoder
+from ..parts.layers import QKV, Compiler, Fused, fuse
 from ..parts.t5 import t5_place
 from ..parts.vae import vae_key
+from .blocks import TEXT_QKV, double_block, flux_forward, single_block
 from .keys import flux_place
 from .spec import CLIP_L, SCHNELL, SCHNELL_TOKENS
 
@@ -44,6 +50,7 @@ class Flux(FlowModel):
                 "text_encoder": clip,
                 "text_encoder_2": T5EncoderModel(T5Config.from_dict(configs["text_encoder_2"])).encoder,
             }
+        self.denoiser.forward = partial(flux_forward, self.denoiser)
 
     def place(self, part: str, name: str) -> Place:
         if part == "vae":
@@ -56,6 +63,19 @@ class Flux(FlowModel):
 
     def blocks(self) -> list[nn.Module]:
         return [*self.denoiser.transformer_blocks, *self.denoiser.single_transformer_blocks]
+
+    def block_forward(self, block: nn.Module, compiler: Compiler) -> Callable[..., Any]:
+        is_double = block in self.denoiser.transformer_blocks
+        return partial(compiler(double_block if is_double else single_block), block)
+
+    def fuse_projections(self) -> Fused:
+        fused: Fused = {}
+        for number in range(len(self.denoiser.transformer_blocks)):
+            fused |= fuse(self.denoiser, f"transformer_blocks.{number}.attn", QKV)
+            fused |= fuse(self.denoiser, f"transformer_blocks.{number}.attn", TEXT_QKV)
+        for number in range(len(self.denoiser.single_transformer_blocks)):
+            fused |= fuse(self.denoiser, f"single_transformer_blocks.{number}.attn", QKV)
+        return fused
 
     def load_autoencoder(self, device: torch.device) -> Vae:
         return Vae(self.loaded_vae(device))
@@ -83,18 +103,10 @@ class Flux(FlowModel):
 
     def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
         patches = functional.pixel_unshuffle(noisy, 2)
-        states = conditioning["states"].to(noisy.dtype)
         axes = (torch.arange(size, device=noisy.device, dtype=torch.float32) for size in (1, *patches.shape[2:]))
-        predicted = self.denoiser(
-            hidden_states=patches.flatten(2).transpose(1, 2),
-            encoder_hidden_states=states,
-            pooled_projections=conditioning["pooled"].to(noisy.dtype),
-            timestep=time,
-            img_ids=torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flatten(0, 2),
-            txt_ids=torch.zeros(states.shape[1], 3, device=noisy.device),
-            guidance=conditioning.get("guidance"),
-            return_dict=False,
-        )[0]
+        of_image = torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flatten(0, 2)
+        positions = functional.pad(of_image, (0, 0, conditioning["states"].shape[1], 0))
+        predicted = self.denoiser(patches.flatten(2).transpose(1, 2), positions, time, conditioning)
         return functional.pixel_shuffle(predicted.transpose(1, 2).unflatten(2, patches.shape[2:]), 2)
 
     def lora_name(self, path: str) -> str:

@@ -47,6 +47,14 @@ def blank_configs(family: str, tiny: bool) -> dict[str, Config]:
     }
 
 
+def trial_configs(tiny: bool) -> dict[str, Config]:
+    """A slice of a UNet for timing a card: at 512 px, its transformer blocks do the work of SDXL's at 1024."""
+    configs = blank_configs("sd15", tiny=True)
+    if not tiny:
+        configs["unet"] = unet_config("sd2", (320, 1280), 1, (0, 4), context=32)
+    return configs
+
+
 def write_blank_model(folder: Path, family: str, configs: dict[str, Config], dtype: torch.dtype | None = None) -> None:
     """A diffusers folder that diffusers' own pipelines load."""
     dtype = dtype or torch.float32

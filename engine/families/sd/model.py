@@ -1,7 +1,9 @@
 """SD 1.x, SD 2.x and SDXL behind the family protocol."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
@@ -21,9 +23,11 @@ from ..model import Model, Targets
 from ..parts.autoencoders import Vae
 from ..parts.clip import Encoder
 from ..parts.clip_encoder import ClipEncoder
-from .attention import FUSED, PARTS, fuse
+from ..parts.layers import QKV, Compiler, Fused, fuse, uncompiled
+from .blocks import is_plain_resnet, norm_silu, resnet_block, transformer_block
 from .keys import sd_place, unet_key
 from .prediction import check_zero_terminal_snr
+from .shared_text import SharedText
 from .single_file import write_single_file
 from .variants import VARIANTS, part_prefix, whole_depth
 
@@ -39,6 +43,7 @@ class StableDiffusion(Model):
     def __init__(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
         self.checkpoint = checkpoint
         self.variant = VARIANTS[checkpoint.family]
+        self._shared_text: SharedText | None = None
         if not checkpoint.scaled and checkpoint.has_scales():
             cause = "an older Tagloom began this run without this model's 8-bit scales, so it trained on wrong weights"
             raise TagloomError(cause, "Start a new run.", checkpoint.path)
@@ -91,10 +96,34 @@ class StableDiffusion(Model):
             module for module in self.denoiser.modules() if isinstance(module, ResnetBlock2D | BasicTransformerBlock)
         ]
 
-    def fuse_projections(self) -> None:
-        for block in self.blocks():
-            if isinstance(block, BasicTransformerBlock):
-                fuse(block.attn1)
+    def block_forward(self, block: nn.Module, compiler: Compiler) -> Callable[..., Any]:
+        if isinstance(block, BasicTransformerBlock):
+            return partial(compiler(transformer_block), block)
+        if is_plain_resnet(block):
+            return partial(resnet_block, block, compiler(norm_silu))
+        return super().block_forward(block, uncompiled)
+
+    def fuse_projections(self) -> Fused:
+        fused: Fused = {}
+        for path in self._transformer_blocks():
+            fused |= fuse(self.denoiser, f"{path}.attn1", QKV)
+        return fused
+
+    def share_work(self, allowed: bool) -> None:
+        blocks = list(self._transformer_blocks().values())
+        if self._shared_text and not allowed:
+            self._shared_text.remove()
+            self._shared_text = None
+        elif allowed and not self._shared_text and SharedText.serves(blocks):
+            self._shared_text = SharedText(blocks)
+
+    def eight_bit_layers(self) -> list[str]:
+        return [path for path in super().eight_bit_layers() if ".transformer_blocks." in path]
+
+    def _transformer_blocks(self) -> dict[str, nn.Module]:
+        return {
+            path: block for path, block in self.denoiser.named_modules() if isinstance(block, BasicTransformerBlock)
+        }
 
     def tokenize(self, draws: Iterable[Draw], ids: Tensor) -> Tensor:
         return ids
@@ -112,10 +141,13 @@ class StableDiffusion(Model):
 
     def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
         added = {"text_embeds": conditioning["pooled"], "time_ids": geometry} if "pooled" in conditioning else None
+        states = conditioning["states"].to(noisy.dtype)
+        if self._shared_text:
+            self._shared_text.project(states)
         return self.denoiser(
             noisy,
             time,
-            conditioning["states"].to(noisy.dtype),
+            states,
             encoder_attention_mask=conditioning.get("mask"),
             added_cond_kwargs=added,
             return_dict=False,
@@ -126,9 +158,8 @@ class StableDiffusion(Model):
         targets = {}
         within = [".attentions.", ".resnets.", "samplers."] if convolutions else [".attentions."]
         for path in _layers(self.denoiser, *within):
-            for own in [path.replace(FUSED, part) for part in PARTS] if path.endswith(FUSED) else [path]:
-                name = unet_key(self.checkpoint.configs["unet"], own) if self.checkpoint.family == "sdxl" else own
-                targets[f"lora_unet.{name}"] = (self.denoiser, path)
+            name = unet_key(self.checkpoint.configs["unet"], path) if self.checkpoint.family == "sdxl" else path
+            targets[f"lora_unet.{name}"] = (self.denoiser, path)
         for encoder in self.variant.encoders if text else ():
             network = self.text_encoders[encoder.part]
             targets |= {f"{encoder.lora_prefix}.{path}": (network, path) for path in _layers(network, ".layers.")}

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ...families.model import Model, Targets
+from ...families.parts.layers import Fused
 from ...randomness import generator
 from ...settings import TrainSettings
 from .adapter import Adapter, Exporter, WeightRole
@@ -37,7 +38,6 @@ class AdaptedLayer(nn.Module):
         super().__init__()
         self.base = base
         self.parts = parts
-        self.like: Tensor = getattr(base, "steps", base.weight.data)[:0]  # of the type that it computes in
 
 
 class FlatAdapter(Adapter):
@@ -46,10 +46,8 @@ class FlatAdapter(Adapter):
     def __init__(self, model: Model, settings: TrainSettings, seed: int) -> None:
         self.model = model
         self.settings = settings
-        if self.shares_projections():
-            model.fuse_projections()
         targets = model.lora_targets(settings.train_text_encoder, settings.conv_rank > 0)
-        self.layers = self._attach(targets)
+        self.layers = self._attach(targets, model.fuse_projections() if self.shares_projections() else {})
         starts = {
             name: self.start_values(layer, generator(seed, "lora", name))
             for layer, names in self.layers.items()
@@ -66,7 +64,6 @@ class FlatAdapter(Adapter):
                     values[key] = starts[name][kind.key]
                     self.roles[key] = WeightRole(targets[name][0] is not model.denoiser, kind.rate_factor, kind.decays)
                     shapes[layer] = _stacked(values[key].shape, len(names))
-        self._like = next(iter(self.layers)).like
         self._lay_out(values)
 
     @abstractmethod
@@ -96,7 +93,7 @@ class FlatAdapter(Adapter):
             if kind.scale != 1:
                 stretch = stretch * kind.scale
             if not kind.stays_wide:
-                stretch = stretch.to(self._like.dtype)
+                stretch = stretch.to(self.model.like.dtype)
             for (layer, shape), piece in zip(shapes.items(), stretch.split(own_sizes), strict=False):
                 vars(layer)[kind.attribute] = piece.view(shape)
         try:
@@ -116,12 +113,14 @@ class FlatAdapter(Adapter):
     def exporter(self) -> Exporter:
         return partial(save_file, self.file_tensors())
 
-    def _attach(self, targets: Targets) -> dict[AdaptedLayer, list[str]]:
-        places: dict[tuple[nn.Module, str], list[str]] = {}
-        for name, place in targets.items():
-            places.setdefault(place, []).append(name)
+    def _attach(self, targets: Targets, fused: Fused) -> dict[AdaptedLayer, list[str]]:
+        places: dict[tuple[nn.Module, str], dict[int, str]] = {}
+        for name, (network, path) in targets.items():
+            path, part = fused.get(path, (path, 0))
+            places.setdefault((network, path), {})[part] = name
         layers = {}
-        for (network, path), names in places.items():
+        for (network, path), parts in places.items():
+            names = [parts[part] for part in sorted(parts)]
             parent, _, child = path.rpartition(".")
             base: Any = network.get_submodule(path)
             layer = self.wrap(base, len(names))
@@ -131,7 +130,7 @@ class FlatAdapter(Adapter):
 
     def _lay_out(self, values: dict[str, Tensor]) -> None:
         """Optimizers and states see views of the buffer, which keeps Adafactor's shapes."""
-        self.flat = nn.Parameter(torch.cat([value.flatten().to(self._like.device) for value in values.values()]))
+        self.flat = nn.Parameter(torch.cat([value.flatten().to(self.model.like.device) for value in values.values()]))
         self.flat.grad = torch.zeros_like(self.flat)
         self.leaves = [self.flat]
         sizes = [value.numel() for value in values.values()]

@@ -1,6 +1,7 @@
 """LoRA (Hu et al., 2021), and DoRA (Liu et al., 2024)."""
 
 import json
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from ...errors import TagloomError, blaming
+from ...families.parts.layers import as_is, is_compiling
+from ...weights.eight_bit import EightBitLinear, wide_weight
 from ...weights.listing import list_weights
 from ...weights.lora_file import ALPHA, DOWN, MAGNITUDE, PEFT, UP, split_key
 from ...weights.reading import read_weights
 from .flat import AdaptedLayer, FlatAdapter, TensorKind, kaiming_uniform
+from .summed import Summed
 
 
 class LoraLayer(AdaptedLayer):
@@ -28,24 +33,42 @@ class LoraLayer(AdaptedLayer):
         if self.magnitude is None:
             return x
         with torch.no_grad():
-            weight = self.base.weight + (self.up.flatten(1) @ self.down.flatten(1)).view_as(self.base.weight)
-            norms = column_norms(weight)
+            frozen = wide_weight(self.base, x.device)
+            norms = column_norms(frozen + (self.up.flatten(1) @ self.down.flatten(1)).view(frozen.shape))
         # Half precision would round a factor near 1 to 1, but holds its distance from 1 well.
         return x.addcmul(x, (self.magnitude / norms - 1).to(x.dtype))
 
 
 class LinearLora(LoraLayer):
-    def __init__(self, base: nn.Linear, parts: int) -> None:
+    def __init__(self, base: nn.Linear, parts: int, like: Tensor, has_magnitude: bool) -> None:
         super().__init__(base, parts)
-        self._diagonal = torch.eye(parts, dtype=self.like.dtype, device=self.like.device)[:, None, :, None]
+        self._diagonal = torch.eye(parts, dtype=like.dtype, device=like.device)[:, None, :, None]
+        self.can_stack = not (has_magnitude or isinstance(base, EightBitLinear) or base.bias is not None)
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = self._rescaled(x.flatten(0, -2))
+        return self.after(as_is, x)
+
+    def after(self, prepare: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Its output for `prepare(*inputs)`."""
         up = self.up
         if self.parts > 1:
             up = (up.view(self.parts, -1, 1, up.shape[1]) * self._diagonal).view(len(up), -1)
-        # One kernel multiplies and adds, and no second full-size tensor is made.
-        return self.base(rows).addmm_(functional.linear(rows, self.down), up.T).unflatten(0, x.shape[:-1])
+        if self.magnitude is not None:
+            inputs = (self._rescaled(prepare(*inputs)),)
+            prepare = as_is
+        if is_compiling():  # a plain sum, which folds into the next kernel
+            x = inputs[0] if prepare is as_is else checkpoint(prepare, *inputs, use_reentrant=False)
+            return self.base(x) + functional.linear(functional.linear(x, self.down), up)
+        return Summed.apply(self.base, prepare, self.base.weight, self.down, up, *inputs)
+
+    @staticmethod
+    def stacked_forward(layers: Sequence["LinearLora"], weights: Tensor, rows: Tensor) -> Tensor:
+        """[layer, row, output], for layers of one shape whose frozen `weights` are stacked."""
+        downs = torch.cat([layer.down for layer in layers])
+        ups = torch.stack([layer.up for layer in layers])
+        low = (rows @ downs.T).unflatten(1, (len(layers), -1)).transpose(0, 1)
+        frozen = functional.linear(rows, weights.flatten(0, 1)).unflatten(1, (len(layers), -1)).transpose(0, 1)
+        return torch.baddbmm(frozen, low, ups.mT)
 
 
 class ConvolutionLora(LoraLayer):
@@ -70,7 +93,9 @@ class Lora(FlatAdapter):
         return not self.settings.dora  # it scales the input of each projection differently
 
     def wrap(self, base: nn.Linear | nn.Conv2d, parts: int) -> AdaptedLayer:
-        return LinearLora(base, parts) if isinstance(base, nn.Linear) else ConvolutionLora(base, parts)
+        if isinstance(base, nn.Linear):
+            return LinearLora(base, parts, self.model.like, self.settings.dora)
+        return ConvolutionLora(base, parts)
 
     def start_values(self, layer: AdaptedLayer, random: np.random.Generator) -> dict[str, Tensor]:
         outputs, inputs, *kernel = layer.base.weight.shape
@@ -80,7 +105,7 @@ class Lora(FlatAdapter):
             UP: torch.zeros(outputs // layer.parts, rank, *[1] * len(kernel)),
         }
         if self.settings.dora:
-            values[MAGNITUDE] = column_norms(layer.base.weight)
+            values[MAGNITUDE] = column_norms(wide_weight(layer.base, self.model.like.device))
         return values
 
     def begin(self) -> None:
@@ -140,7 +165,7 @@ class Lora(FlatAdapter):
             key = f"{name}.{MAGNITUDE}"
             if (own := self.parameters.get(key)) is not None:
                 change = self.parameters[f"{name}.{UP}"].flatten(1) @ self.parameters[f"{name}.{DOWN}"].flatten(1)
-                weight = layer.base.weight + self.scale * change.view_as(layer.base.weight)
+                weight = wide_weight(layer.base, own.device) + self.scale * change.view(layer.base.weight.shape)
                 own.copy_(tensors[key].view_as(own) if key in tensors else column_norms(weight))
 
 

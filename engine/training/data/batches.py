@@ -18,8 +18,10 @@ from ...runs.job import Job
 from ..batch import Batch
 from ..predictor import Predictor
 from .latents import LatentCache
+from .room import Room
 
 _DEPTH = 4
+_WINDOWS_WHEN_TIGHT = 4
 
 
 class Share(NamedTuple):
@@ -40,7 +42,9 @@ class Step(NamedTuple):
 _Planned = tuple[list[Share], str]
 
 
-def steps(job: Job, cache: LatentCache, done: int, predictor: Predictor, encode: bool) -> Iterator[Step]:
+def steps(
+    job: Job, cache: LatentCache, done: int, predictor: Predictor, encode: bool, room: Room | None = None
+) -> Iterator[Step]:
     """The steps from after `done` to the job's end. With `encode`, their text comes encoded."""
     settings = job.settings
     hardware = predictor.hardware
@@ -70,7 +74,7 @@ def steps(job: Job, cache: LatentCache, done: int, predictor: Predictor, encode:
 
     window = hardware.text_window(predictor.model.text_window)
     shared = ahead(share_out, groups, 1, _DEPTH + window // (settings.accumulation * settings.batch_size))
-    return ahead(prepare_step, _encoded(shared, predictor.encode, window) if encode else shared, 1, _DEPTH)
+    return ahead(prepare_step, _encoded(shared, predictor.encode, window, room) if encode else shared, 1, _DEPTH)
 
 
 def tokenize(model: Model, captions: CaptionSet, picks: Picks) -> tuple[Tensor, Callable[[], Iterator[Draw]]]:
@@ -80,17 +84,23 @@ def tokenize(model: Model, captions: CaptionSet, picks: Picks) -> tuple[Tensor, 
     return model.tokenize(draws(), torch.from_numpy(captions.recipe.limit.tokens(draft)).long()), draws
 
 
-def _encoded(planned: Iterator[_Planned], encode: Callable[[Tensor], Conditioning], window: int) -> Iterator[_Planned]:
+def _encoded(
+    planned: Iterator[_Planned], encode: Callable[[Tensor], Conditioning], window: int, room: Room | None
+) -> Iterator[_Planned]:
     """Captions are known ahead, so a frozen text encoder takes about `window` rows of their tokens at once."""
     for first in planned:
+        windows = _WINDOWS_WHEN_TIGHT if room and room.is_tight else 1
         held = [first]
         rows = _rows(first)
-        while rows < window and (step := next(planned, None)):
+        while rows < windows * window and (step := next(planned, None)):
             held.append(step)
             rows += _rows(step)
         tokens = [share.tokens for shares, _ in held for share in shares]
+        if room:
+            room.make_room()
         with torch.no_grad():
-            text = encode(torch.cat(tokens))
+            parts = [{name: t.cpu() for name, t in encode(part).items()} for part in torch.cat(tokens).chunk(windows)]
+        text = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         pieces = zip(*(tensor.split(list(map(len, tokens))) for tensor in text.values()), strict=True)
         for shares, lines in held:
             yield [share._replace(text=dict(zip(text, next(pieces), strict=True))) for share in shares], lines

@@ -2,12 +2,9 @@
 
 import ctypes
 import platform
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -53,12 +50,6 @@ class Hardware:
                 layer.register_forward_pre_hook(partial(_bring, home, self.device))
                 layer.register_forward_hook(partial(_put_back, home), always_call=True)
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if torch.__version__ < "2.5" or (self.device.type == "cuda" and not find_spec("triton")):
-            raise TagloomError("compile needs torch 2.5 or later, and on a GPU also Triton. Turn it off.")
-        import_module("torch._dynamo").config.cache_size_limit = 256  # one for each size of block and bucket
-        return torch.compile(function, dynamic=False)
-
     def autocast(self) -> AbstractContextManager[Any]:
         if self.device.type == "meta":
             return MetaAutocast(self.dtype)
@@ -76,6 +67,21 @@ class Hardware:
         self.release_memory()
         return torch.cuda.mem_get_info()[0] if self.device.type == "cuda" else None
 
+    def confine(self, confined: bool) -> None:
+        """To what is free now. Windows would spill into RAM and crawl, where an error lets training plan again."""
+        if self.device.type == "cuda":
+            free, total = torch.cuda.mem_get_info()
+            share = (free + torch.cuda.memory_reserved()) / total
+            torch.cuda.set_per_process_memory_fraction(min(share, 1.0) if confined else 1.0)
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    @property
+    def card(self) -> str:
+        return torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type.upper()
+
     def release_memory(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -87,9 +93,8 @@ class Hardware:
                 ctypes.CDLL(None).mallopt(option, value)
 
     def describe(self) -> str:
-        name = torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type.upper()
         processes = f", in {self.team.size} processes" if self.team.size > 1 else ""
-        return f"{name} in {self.precision}{processes}"
+        return f"{self.card} in {self.precision}{processes}"
 
 
 def _bring(home: dict[str, Any], device: torch.device, layer: torch.nn.Module, *_: Any) -> None:

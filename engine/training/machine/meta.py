@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ...families.parts.layers import is_compiling
+
 META = torch.device("meta")
 
 
@@ -32,15 +34,24 @@ class MetaAutocast(TorchFunctionMode):
 
 
 @contextmanager
-def fused_attention() -> Iterator[None]:
-    """On meta tensors torch would spell attention out, and keep its square matrix."""
-    original = functional.scaled_dot_product_attention
-    functional.scaled_dot_product_attention = _attend
+def fused_kernels() -> Iterator[None]:
+    """On meta tensors torch would spell attention and RMS norms out, and keep all their parts."""
+    stand_ins: dict[str, Any] = {"scaled_dot_product_attention": _attend}
+    if torch.__version__ >= "2.9":  # before it, a GPU spells this out too
+        stand_ins["rms_norm"] = _rms_norm
+    originals = {name: getattr(functional, name) for name in stand_ins}
+    vars(functional).update(stand_ins)
     try:
         yield
     finally:
-        functional.scaled_dot_product_attention = original
+        vars(functional).update(originals)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
     return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]
+
+
+def _rms_norm(x: Tensor, shape: list[int], weight: Tensor, eps: float) -> Tensor:
+    if is_compiling():
+        return torch.rms_norm(x, shape, weight, eps)
+    return functional.layer_norm(x, shape, weight)  # one kernel each way, with the same tensors read, written and kept

@@ -14,9 +14,11 @@ from ...runs.account import Account
 from ...runs.job import Job
 from ...runs.run import Run
 from ..data.latents import LatentCache
+from ..machine.failures import is_out_of_memory
 from ..machine.stop import Stop
 from ..optimizers.learner import Learner
 from ..predictor import Predictor
+from ..stepper import Stepper
 from .journal import Journal
 from .metadata import describe_training
 from .samples import draw_samples
@@ -36,6 +38,7 @@ class Outputs:
         cache: LatentCache,
         journal: Journal,
         stop: Stop,
+        stepper: Stepper,
     ) -> None:
         self._run = run
         self._job = job
@@ -43,6 +46,7 @@ class Outputs:
         self._learner = learner
         self._cache = cache
         self._journal = journal
+        self._stepper = stepper
         self._team = learner.team
         self._stopping = lambda: self._team.any(stop.wanted)
         self._drawn = Account.read(run).progress.samples
@@ -79,6 +83,7 @@ class Outputs:
         if settings.save_every and step % settings.save_every == 0 and job.first_step < step < job.last_step:
             self._export(step)
         if self._job.held_out and self._is_due(step, settings.state_interval):
+            self._stepper.make_room()
             with journal.aside("Validating"), self._learner.saved_weights():
                 if (loss := validation_loss(self._predictor, self._job, self._cache, self._stopping)) is not None:
                     journal.validated(loss)
@@ -94,7 +99,9 @@ class Outputs:
 
     def _save_state(self, step: int) -> None:
         if not self._team.any((state := self._run.state_at(step)).folder.exists()):
-            save_state(self._learner, state, {"caption_bytes": self._journal.settle()})
+            placement = self._stepper.placement
+            arithmetic = {"eight_bit": placement.eight_bit, "int8_layers": placement.int8_layers}
+            save_state(self._learner, state, arithmetic | {"caption_bytes": self._journal.settle()})
             if self._team.leads:
                 prune_states(self._run, self._job.settings.keep_states)
 
@@ -114,6 +121,7 @@ class Outputs:
         paths = [self._run.sample_at(step, number) for number in range(len(prompts))]
         if self._stopping() or self._team.any({(step, number) for number in range(len(paths))} <= self._drawn):
             return
+        self._stepper.make_room()
         with self._journal.aside("Drawing samples"), self._learner.saved_weights():
             try:
                 for number, image in enumerate(
@@ -126,7 +134,7 @@ class Outputs:
                         image.save(scratch, "PNG", pnginfo=details)
                     self._journal.sampled(number, image)
             except RuntimeError as error:  # a picture is not worth a run
-                if "out of memory" not in str(error) or self._team.size > 1:  # the others would wait for it
+                if not is_out_of_memory(error) or self._team.size > 1:  # the others would wait for it
                     raise
                 self._journal.note(f"The samples of step {step} did not fit the card. Training goes on.")
         self._predictor.hardware.release_memory()

@@ -47,19 +47,31 @@ def save_state(learner: Learner, state: State, details: dict[str, Any]) -> None:
         (scratch / "state.json").write_text(json.dumps(stored), encoding="utf-8")
 
 
-def load_state(learner: Learner, state: State) -> dict[str, Any]:
-    """Returns the details that were saved with it."""
+def read_details(state: State) -> dict[str, Any]:
+    """Those that were saved with it."""
     if not state.folder.is_dir():
         raise TagloomError(f"{state.folder}: this state is gone. Put it back, or train from the start.")
     try:
-        stored = json.loads((state.folder / "state.json").read_bytes())
+        return dict(json.loads((state.folder / "state.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise _damaged(state) from None
+
+
+def _damaged(state: State) -> TagloomError:
+    return TagloomError("damaged", "Remove this folder to go on from the state before it.", state.folder)
+
+
+def load_state(learner: Learner, state: State) -> dict[str, Any]:
+    """Returns its details."""
+    stored = read_details(state)
+    try:
         for name, weights in _weights(learner).items():
             saved = _read_pieces(state.folder, name, stored)
             for key, weight in weights.items():
                 weight.data.copy_(laid_out_like(weight, saved[key]))
         moments = _read_pieces(state.folder, "optimizer", stored)
     except (OSError, ValueError, KeyError, SafetensorError):
-        raise TagloomError("damaged", "Remove this folder to go on from the state before it.", state.folder) from None
+        raise _damaged(state) from None
     write_state(learner.updater.owners, moments | stored.get("optimizer", {}))
     if stored["scaler"]:
         learner.updater.scaler.load_state_dict(stored["scaler"])

@@ -1,8 +1,9 @@
-"""The bytes that training holds on the card, counted on meta tensors."""
+"""The bytes that training holds, counted on meta tensors without the compiler, which keeps no more."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,11 +14,12 @@ from ...settings.tokenizers import CHUNK_TOKENS
 from ..adapters.adapter import Adapter
 from ..batch import Batch
 from ..machine.hardware import Hardware
-from ..machine.meta import META, fused_attention
+from ..machine.meta import META, fused_kernels
 from ..predictor import Predictor
 from .activations import Activations, count_activations
 from .loading import load_predictor
 from .placement import Placement
+from .swapping import matrices_of
 
 
 class Workload(NamedTuple):
@@ -30,24 +32,40 @@ class Workload(NamedTuple):
 
 class Footprint(NamedTuple):
     weights: int  # the model's own
-    eight_bit_saving: int  # of those, when they are held in 8 bits
+    matrices: np.ndarray  # of those, each block's that can be swapped
+    eight_bit_savings: np.ndarray  # of those in turn, when they are held in 8 bits
     training: int  # the adapter, with its gradients, moments and average
     activations: Activations
+    text_encoders: int  # frozen, and so in RAM
 
     def peak(self, placement: Placement) -> int:
-        weights = self.weights - self.eight_bit_saving if placement.eight_bit else self.weights
-        return weights + self.training + self.activations.peak(placement.images_at_once, placement.checkpointed)
+        """On the card."""
+        matrices = self._matrices(placement)
+        weights = self.weights - (self.matrices - matrices).sum()
+        if placement.swapped:
+            swapped = matrices[list(placement.swapped)]
+            weights += 2 * swapped.max() - swapped.sum()
+        checkpointed = sorted({*placement.checkpointed, *placement.swapped})
+        return int(weights + self.training + self.activations.peak(placement.images_at_once, checkpointed))
+
+    def in_ram(self, placement: Placement) -> int:
+        return int(self.text_encoders + self._matrices(placement)[list(placement.swapped)].sum())
+
+    def _matrices(self, placement: Placement) -> np.ndarray:
+        return self.matrices - self.eight_bit_savings if placement.eight_bit else self.matrices
 
 
-def meta_predictor(checkpoint: Checkpoint, settings: TrainSettings, precision: str) -> Predictor:
+def meta_predictor(
+    checkpoint: Checkpoint, settings: TrainSettings, precision: str, placement: Placement | None = None
+) -> Predictor:
     model = open_model(checkpoint, settings)
-    return load_predictor(model, settings, Hardware(META, precision), Placement(images_at_once=1), seed=0)
+    return load_predictor(model, settings, Hardware(META, precision), placement or Placement(1), seed=0)[0]
 
 
 def meta_batch(predictor: Predictor, workload: Workload, images: int = 1) -> Batch:
     model = predictor.model
     sides = (workload.height // model.latent_step, workload.width // model.latent_step)
-    with META, torch.no_grad(), fused_attention():
+    with META, torch.no_grad(), fused_kernels():
         latents = torch.empty(images, model.latent_channels, *sides)
         tokens = torch.empty(images, *workload.tokens, dtype=torch.int64)
         text = {} if predictor.settings.train_text_encoder else model.stand_in_text(tokens)
@@ -61,13 +79,25 @@ def count_footprint(checkpoint: Checkpoint, settings: TrainSettings, workload: W
     if settings.train_text_encoder:
         networks.extend(model.text_encoders.values())
     weights = _bytes([*networks.parameters(), *networks.buffers()])
-    narrowed = (
-        [] if settings.trains_base else [model.denoiser.get_submodule(path).weight for path in model.eight_bit_layers()]
-    )
-    saving = _bytes(narrowed) - sum(weight.numel() for weight in narrowed)
-    with fused_attention():
+    text_encoders = _bytes(weight for encoder in model.text_encoders.values() for weight in encoder.parameters())
+    narrowable = {model.denoiser.get_submodule(path) for path in model.eight_bit_layers()}
+    matrices = []
+    savings = []
+    for block in model.blocks():
+        own = matrices_of(block)
+        narrowed = [weight for (layer, _), weight in own.items() if layer in narrowable]
+        matrices.append(_bytes(own.values()))
+        savings.append(_bytes(narrowed) - sum(weight.numel() for weight in narrowed))
+    with fused_kernels():
         activations = count_activations(predictor, meta_batch(predictor, workload))
-    return Footprint(weights, saving, _training_bytes(predictor.adapter, settings), activations)
+    return Footprint(
+        weights,
+        np.array(matrices),
+        np.array(savings),
+        _training_bytes(predictor.adapter, settings),
+        activations,
+        0 if settings.train_text_encoder else text_encoders,
+    )
 
 
 def _training_bytes(adapter: Adapter, settings: TrainSettings) -> int:

@@ -1,10 +1,6 @@
 """Loading a model as its placement says. On the meta device no weight is read, and all else is the same."""
 
-from functools import partial
-
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from ...families.model import Model
 from ...settings import TrainSettings
@@ -13,31 +9,25 @@ from ..machine.hardware import Hardware
 from ..machine.meta import META
 from ..machine.sharding import shard
 from ..predictor import Predictor, weight_dtype
+from .blocks import Blocks
 from .placement import Placement
 
 
 def load_predictor(
     model: Model, settings: TrainSettings, hardware: Hardware, placement: Placement, seed: int
-) -> Predictor:
+) -> tuple[Predictor, Blocks]:
     dtype = weight_dtype(settings, hardware)
     if placement.sharded:
         model.load_denoiser(torch.device("cpu"), dtype)
         model.denoiser.requires_grad_()
         shard(model, hardware)
     else:
-        model.load_denoiser(hardware.device, dtype, placement.eight_bit)
+        model.load_denoiser(hardware.device, dtype, placement.eight_bit, placement.swapped)
     _load_text_encoders(model, settings, hardware)
     adapter = make_adapter(model, settings, seed)
-    for number, block in enumerate(model.blocks()):
-        if placement.compiled:
-            block.forward = hardware.compiled(block.forward)
-        if number in placement.checkpointed:
-            checkpoint_block(block)
-    return Predictor(model, adapter, settings, hardware)
-
-
-def checkpoint_block(block: nn.Module) -> None:
-    block.forward = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+    blocks = Blocks(model, hardware.device)
+    blocks.follow(placement)
+    return Predictor(model, adapter, settings, hardware), blocks
 
 
 def _load_text_encoders(model: Model, settings: TrainSettings, hardware: Hardware) -> None:

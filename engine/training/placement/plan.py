@@ -1,4 +1,4 @@
-"""Planning the memory beforehand: Windows does not report a full card, it spills into RAM and crawls."""
+"""Planning the memory beforehand, and again more tightly if the card runs out all the same."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,8 @@ from .footprint import Footprint, Workload, count_footprint
 from .placement import Placement
 
 HEADROOM = 1 << 29  # kernels' workspaces and fragmentation
-_BESIDE_GRAPHS = 2 << 30  # graphs keep their memory, so text, samples and validation need their own
+OTHERS = 1 << 30  # what the CUDA context and a desktop take of a card
+_PROCESS_BYTES = 3 << 30  # of RAM: Python, torch, CUDA's libraries and a state on its way to the disk
 
 
 class Card(NamedTuple):
@@ -23,19 +24,24 @@ class Card(NamedTuple):
     precision: str
 
 
-def choose_placement(job: Job, model: Model, hardware: Hardware) -> Placement:
+class Planned(NamedTuple):
+    placement: Placement
+    footprint: Footprint | None = None  # None where nothing was counted
+
+
+def choose_placement(job: Job, settings: TrainSettings, model: Model, hardware: Hardware) -> Planned:
     """For this machine. `model` has no weights yet."""
-    settings = job.settings
     blocks = len(model.blocks())
     free = hardware.free_bytes()
     if wants_sharding(settings, hardware):  # every process must do the same, whatever its card has free
         by_default = settings.gradient_checkpointing is None and free is not None
         checkpointed = range(blocks if settings.gradient_checkpointing or by_default else 0)
-        return replace(_as_set(settings, blocks), sharded=True, checkpointed=tuple(checkpointed))
+        return Planned(replace(_as_set(settings, blocks), sharded=True, checkpointed=tuple(checkpointed)))
     if free is None:
-        return _as_set(settings, blocks)
-    placement = plan_placement(job.checkpoint, settings, workload_of(job, model), Card(free, hardware.precision))
-    return replace(placement, graphs=placement.graphs and hardware.device.type == "cuda")
+        return Planned(_as_set(settings, blocks))
+    footprint = count_footprint(job.checkpoint, settings, workload_of(job, model), hardware.precision)
+    placement = fit_to_card(footprint, settings, free)
+    return Planned(replace(placement, graphs=placement.graphs and hardware.device.type == "cuda"), footprint)
 
 
 def workload_of(job: Job, model: Model) -> Workload:
@@ -52,37 +58,64 @@ def plan_placement(checkpoint: Checkpoint, settings: TrainSettings, workload: Wo
 
 def fit_to_card(footprint: Footprint, settings: TrainSettings, free: int) -> Placement:
     """The first of the choices that fits, or else the leanest."""
-    for placement in _choices(footprint, settings):
-        needed = HEADROOM + footprint.peak(placement)
-        if needed <= free:
-            break
-    graphs = free - needed > _BESIDE_GRAPHS if settings.cuda_graphs is None else settings.cuda_graphs
-    return replace(placement, graphs=graphs and not settings.trains_base, needed_bytes=needed, free_bytes=free)
+    choices = list(_choices(footprint, settings))
+    fitting = (placement for placement in choices if HEADROOM + footprint.peak(placement) <= free)
+    placement = _counted(next(fitting, None) or min(choices, key=footprint.peak), footprint, free)
+    wants_graphs = settings.autotune if settings.cuda_graphs is None else settings.cuda_graphs
+    return replace(placement, graphs=wants_graphs and not (settings.trains_base or placement.swapped))
+
+
+def tighter(footprint: Footprint, settings: TrainSettings, placement: Placement) -> Placement | None:
+    """With the same arithmetic and the same fast ways. None if there is none."""
+    held = placement.needed_bytes - HEADROOM
+    settings = replace(settings, base_8bit=placement.eight_bit, int8_products=None)
+    leaner = fit_to_card(footprint, settings, HEADROOM + held - max(HEADROOM, held // 10))
+    if leaner.needed_bytes >= placement.needed_bytes:
+        return None
+    memory = {name: getattr(leaner, name) for name in ("images_at_once", "checkpointed", "swapped")}
+    placement = replace(placement, **memory, graphs=placement.graphs and leaner.graphs)
+    return _counted(placement, footprint, placement.free_bytes)
+
+
+def _counted(placement: Placement, footprint: Footprint, free: int) -> Placement:
+    needed = HEADROOM + footprint.peak(placement)
+    return replace(
+        placement, needed_bytes=needed, free_bytes=free, ram_bytes=_PROCESS_BYTES + footprint.in_ram(placement)
+    )
 
 
 def _choices(footprint: Footprint, settings: TrainSettings) -> Iterator[Placement]:
-    """Splitting the batch costs next to nothing, checkpointing costs time, and 8 bits change the result."""
+    """Splitting the batch costs next to nothing, checkpointing time, 8 bits exactness, and swapping time and RAM."""
     order = footprint.activations.by_saving()
-    placement = _as_set(settings, len(order))
-    widths = [placement.eight_bit]
-    if settings.base_8bit is None and footprint.eight_bit_saving:
-        widths.append(True)
+    start = _as_set(settings, len(order))
+    starts = [start]
+    if settings.base_8bit is None and footprint.eight_bit_savings.any() and not settings.trains_base:
+        starts.append(replace(start, eight_bit=True))
     fewest = settings.batch_size if settings.fused_backward else 1  # it updates in every pass
-    for eight_bit in widths:
-        placement = replace(placement, eight_bit=eight_bit)
+    for placement in starts:
         for images in range(settings.batch_size, fewest - 1, -1):
-            yield replace(placement, images_at_once=images)
+            placement = replace(placement, images_at_once=images)
+            yield placement
         if settings.gradient_checkpointing is None:
             for count in range(1, len(order) + 1):
-                yield replace(placement, images_at_once=fewest, checkpointed=tuple(order[:count]))
+                placement = replace(placement, checkpointed=tuple(order[:count]))
+                yield placement
+    if settings.blocks_to_swap is None and not (settings.trains_base or settings.cuda_graphs):
+        for count in range(1, len(order) + 1):
+            yield replace(placement, swapped=_spread(len(order), count))
+
+
+def _spread(blocks: int, count: int) -> tuple[int, ...]:
+    """So many blocks, far apart: each travels while those before it compute. A larger count only adds to them."""
+    return tuple(sorted(range(blocks), key=lambda number: f"{number:012b}"[::-1])[:count])
 
 
 def _as_set(settings: TrainSettings, blocks: int) -> Placement:
     """With only what the settings ask for."""
     return Placement(
         settings.batch_size,
-        eight_bit=bool(settings.base_8bit),
+        eight_bit=bool(settings.base_8bit or settings.int8_products),
         checkpointed=tuple(range(blocks)) if settings.gradient_checkpointing else (),
-        compiled=settings.compile,
+        swapped=_spread(blocks, settings.blocks_to_swap or 0),
         blocks=blocks,
     )

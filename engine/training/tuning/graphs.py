@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from itertools import islice
@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from ...runs.job import Job
 from ..batch import Batch, Shape, part_sizes
+from ..machine.hardware import Hardware
 from ..machine.team import Team
 from ..optimizers.updaters import Updater
+from .probe import sample_of, seconds_of
 
 Outcome = dict[str, Tensor]
-_SAMPLED = 1 << 18
 # Attention's backward pass adds in no fixed order, and Adam's first steps turn that noise into whole steps.
 # A broken graph, by contrast, is wholly wrong.
 _TOLERANCES = {"loss": 0.02, "weights": 0.5}
@@ -36,11 +37,11 @@ class Recorder(Protocol):
 
 class CudaRecorder:
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
     @contextmanager
     def session(self) -> Iterator[None]:
+        self._pool = torch.cuda.graph_pool_handle()  # one whose graphs are gone cannot be used again
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(self._stream):  # libraries set up their workspaces for each stream
@@ -91,36 +92,57 @@ class _Replay:
         return self._replay()
 
 
-def record_graphs(
-    run_pass: Callable[[Batch], Tensor],
-    leaves: list[nn.Parameter],
-    updater: Updater,
-    batches: Mapping[Shape, Callable[[], Batch]],
-    number: int,
-    recorder: Recorder,
-) -> dict[Shape, Callable[[Batch], Tensor]]:
-    """A replay for each shape, tried on its batch at step `number`. The weights and moments stay as they were."""
-    shapes = sorted(batches, key=math.prod, reverse=True)  # the largest sizes the shared memory
-    replays: dict[Shape, Callable[[Batch], Tensor]] = {}
-    with recorder.session():
-        state = _State(leaves, updater)
-        try:
-            # All the eager passes come first: beside the graphs' memory they would need as much again.
-            expected = [state.outcome(run_pass, batches[shape](), number) for shape in shapes]
-            for shape, eager in zip(shapes, expected, strict=True):
-                batch = batches[shape]()
-                # Recorded on zeros and at a rate of 0: if either is baked in, the comparison fails.
-                updater.begin(0)
-                replays[shape] = _Replay(
-                    run_pass, batch.map(partial(torch.zeros_like, device=leaves[0].device)), recorder
-                )
-                if kind := _difference(eager, state.outcome(replays[shape], batch, number)):
-                    raise GraphFailure(f"a replay gave other {kind} than the plain step")
-        except RuntimeError as error:
-            raise GraphFailure(str(error).strip().partition("\n")[0]) from None
-        finally:
-            state.restore()
-    return replays
+class Graphs:
+    """One for each shape, all in the same memory. They can give that up, and are recorded again when next needed."""
+
+    def __init__(
+        self,
+        run_pass: Callable[[Batch], Tensor],
+        like: Batch,
+        shapes: Iterable[Shape],
+        hardware: Hardware,
+        recorder: Recorder,
+    ) -> None:
+        self.shapes = sorted(shapes, key=math.prod, reverse=True)  # the largest sizes the shared memory
+        self._run_pass = run_pass
+        self._like = like
+        self._hardware = hardware
+        self._recorder = recorder
+        self._replays: dict[Shape, _Replay] = {}
+
+    def prove(self, leaves: list[nn.Parameter], updater: Updater, number: int) -> float:
+        """Try each as step `number`, and return how many times as fast the largest is. No weight or moment changes."""
+        largest = self._like.stand_in(self.shapes[0])
+        with self._recorder.session():
+            state = _State(leaves, updater)
+            try:
+                # All the eager passes come first: beside the graphs' memory they would need as much again.
+                expected = [state.outcome(self._run_pass, self._like.stand_in(shape), number) for shape in self.shapes]
+                eager_seconds = seconds_of(partial(self._run_pass, largest), self._hardware)
+                updater.begin(0)  # recorded on zeros and at a rate of 0: if either is baked in, the comparison fails
+                self._record()
+                for shape, eager in zip(self.shapes, expected, strict=True):
+                    replayed = state.outcome(self._replays[shape], self._like.stand_in(shape), number)
+                    if kind := _difference(eager, replayed):
+                        raise GraphFailure(f"a replay gave other {kind} than the plain step")
+                return eager_seconds / seconds_of(partial(self.run, largest), self._hardware)
+            finally:
+                state.restore()
+
+    def run(self, batch: Batch) -> Tensor:
+        if not self._replays:
+            with self._recorder.session():
+                self._record()
+        return self._replays[batch.shape](batch)
+
+    def release(self) -> None:
+        self._replays = {}
+        self._hardware.release_memory()
+
+    def _record(self) -> None:
+        for shape in self.shapes:
+            zeros = self._like.stand_in(shape).map(partial(torch.zeros_like, device=self._hardware.device))
+            self._replays[shape] = _Replay(self._run_pass, zeros, self._recorder)
 
 
 def pass_shapes(job: Job, latent_step: int, team: Team, images_at_once: int, done: int) -> list[Shape]:
@@ -171,7 +193,7 @@ class _State:
     @torch.no_grad()
     def _sample(self) -> Outcome:
         wholes = ((kind, torch.cat([t.flatten() for t in tensors])) for kind, tensors in self._tensors().items())
-        return {kind: whole[:: len(whole) // _SAMPLED | 1].to("cpu", copy=True) for kind, whole in wholes}
+        return {kind: sample_of(whole).cpu() for kind, whole in wholes}
 
 
 def _difference(eager: Outcome, replayed: Outcome) -> str | None:

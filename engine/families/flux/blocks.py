@@ -1,0 +1,98 @@
+"""FLUX's blocks: diffusers' layers and mathematics, with less kept for the backward pass and fewer bytes moved."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..parts.layers import (
+    QKV,
+    Rotation,
+    attend,
+    in_heads,
+    like_an_output,
+    modulated_norm,
+    project,
+    project_each,
+    rms_norm,
+)
+
+TEXT_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
+
+
+def flux_forward(network: Any, patches: Tensor, positions: Tensor, time: Tensor, text: dict[str, Tensor]) -> Tensor:
+    """`patches` are [batch, token, channels]. `positions` are those of the text's tokens, and then theirs."""
+    x = like_an_output(network.x_embedder(patches))
+    words = like_an_output(network.context_embedder(text["states"].to(patches.dtype)))
+    levels = [time, text["guidance"]] if network.config.guidance_embeds else [time]
+    embedded = network.time_text_embed(*(level.to(x.dtype) * 1000 for level in levels), text["pooled"].to(x.dtype))
+    cosines, sines = network.pos_embed(positions)
+    sines = torch.stack([-sines[:, ::2], sines[:, 1::2]], -1).flatten(1)
+    rotation = cosines[:, None].to(x.dtype), sines[:, None].to(x.dtype)
+    for block in network.transformer_blocks:
+        words, x = block(words, x, embedded, rotation)
+    x = torch.cat([words, x], 1)
+    for block in network.single_transformer_blocks:
+        x = block(x, embedded, rotation)
+    return network.proj_out(network.norm_out(x[:, words.shape[1] :], embedded))
+
+
+def double_block(block: Any, words: Tensor, x: Tensor, time: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
+    attention = block.attn
+    of_words = _modulation(block.norm1_context, time, 6)
+    of_image = _modulation(block.norm1, time, 6)
+    streams = zip(
+        _heads(attention, TEXT_QKV, (attention.norm_added_q, attention.norm_added_k), words, *of_words[:2]),
+        _heads(attention, QKV, (attention.norm_q, attention.norm_k), x, *of_image[:2]),
+        strict=True,
+    )
+    query, key, value = (torch.cat(pair, 1) for pair in streams)
+    attended = attend(_rotated(query, rotation), _rotated(key, rotation), value)
+    length = words.shape[1]
+    words = _after_attention(words, attention.to_add_out(attended[:, :length]), block.ff_context, *of_words[2:])
+    return words, _after_attention(x, attention.to_out[0](attended[:, length:]), block.ff, *of_image[2:])
+
+
+def single_block(block: Any, x: Tensor, time: Tensor, rotation: Rotation) -> Tensor:
+    attention = block.attn
+    shift, scale, gate = _modulation(block.norm, time, 3)
+    query, key, value = _heads(attention, QKV, (attention.norm_q, attention.norm_k), x, shift, scale)
+    attended = attend(_rotated(query, rotation), _rotated(key, rotation), value)
+    hidden = project(block.proj_mlp, modulated_norm, x, shift, scale)
+    return torch.addcmul(x, gate, project(block.proj_out, _beside_gelu, attended, hidden))
+
+
+def _modulation(norm: Any, time: Tensor, count: int) -> tuple[Tensor, ...]:
+    return norm.linear(functional.silu(time))[:, None].chunk(count, -1)
+
+
+def _heads(
+    attention: Any, names: Sequence[str], norms: tuple[Any, Any], x: Tensor, shift: Tensor, scale: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    parts = project_each(attention, names, modulated_norm, x, shift, scale)
+    query, key, value = (in_heads(part, attention.heads) for part in parts)
+    return rms_norm(norms[0], query), rms_norm(norms[1], key), value
+
+
+def _after_attention(
+    x: Tensor, attended: Tensor, mlp: Any, gate: Tensor, mlp_shift: Tensor, mlp_scale: Tensor, mlp_gate: Tensor
+) -> Tensor:
+    x = torch.addcmul(x, gate, attended)
+    hidden = project(mlp.net[0].proj, modulated_norm, x, mlp_shift, mlp_scale)
+    return torch.addcmul(x, mlp_gate, project(mlp.net[2], _gelu, hidden))
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
+def _beside_gelu(attended: Tensor, hidden: Tensor) -> Tensor:
+    return torch.cat([attended, _gelu(hidden)], -1)
+
+
+def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
+    """Rotary positions (Su et al., 2021), in which neighbours form the pairs."""
+    cosines, sines = rotation
+    return torch.addcmul(x * cosines, x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2), sines)

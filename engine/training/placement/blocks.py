@@ -1,0 +1,69 @@
+"""Making a loaded model's blocks run as a placement says. They can follow another one at any time between passes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ...families.model import Model
+from ...families.parts.layers import uncompiled
+from ...weights.eight_bit import INT8, WIDENED, EightBitLinear
+from .compiling import compiled
+from .placement import Placement
+from .swapping import Swapper
+
+_ATTENTION_KERNELS = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")  # for what the preferred one cannot do
+
+
+class Blocks:
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self._model = model
+        self._swapper = Swapper(device)
+        self._channels_last = False
+
+    def follow(self, placement: Placement) -> None:
+        """A block that was swapped must stay so."""
+        model = self._model
+        model.share_work(not placement.swapped)
+        self._swapper.prefetches = placement.prefetch
+        if placement.channels_last != self._channels_last:
+            self._channels_last = placement.channels_last
+            _lay_out(model.denoiser, torch.channels_last if placement.channels_last else torch.contiguous_format)
+        int8_layers = set(placement.int8_layers)
+        for path, layer in eight_bit_layers(model).items():
+            layer.products = INT8 if path in int8_layers else WIDENED
+        for number, block in enumerate(model.blocks()):
+            forward = model.block_forward(block, compiled if placement.compiled else uncompiled)
+            if placement.attention:
+                forward = partial(_preferring, placement.attention, forward)
+            if number in placement.swapped:
+                self._swapper.take(block)
+                forward = _checkpointed(forward, context_fn=partial(self._swapper.contexts, block))
+            elif number in placement.checkpointed:
+                forward = _checkpointed(forward)
+            block.forward = forward
+
+
+def eight_bit_layers(model: Model) -> dict[str, EightBitLinear]:
+    return {path: layer for path, layer in model.denoiser.named_modules() if isinstance(layer, EightBitLinear)}
+
+
+def _checkpointed(forward: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    return partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False, **options)
+
+
+def _preferring(kernel: str, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    order = [getattr(SDPBackend, name) for name in dict.fromkeys([kernel, *_ATTENTION_KERNELS])]
+    with sdpa_kernel(order, set_priority=True):
+        return forward(*arguments, **named)
+
+
+def _lay_out(network: nn.Module, layout: torch.memory_format) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.weight.data = layer.weight.data.contiguous(memory_format=layout)

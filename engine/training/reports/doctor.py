@@ -1,0 +1,104 @@
+"""Which fast ways work on this machine, and what each gains, tried on a slice of a UNet with random weights."""
+
+import math
+import platform
+import time
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
+import psutil
+import torch
+from torch import Tensor
+
+from ...families.checkpoint import Checkpoint
+from ...families.sd.blank import trial_configs
+from ...families.table import DEFAULT_FAMILY, open_model
+from ...settings import TrainSettings
+from ...settings.tokenizers import CHUNK_TOKENS
+from ..batch import Batch
+from ..machine.hardware import Hardware, choose_hardware
+from ..placement.loading import load_predictor
+from ..placement.placement import Placement
+from ..placement.plan import Planned
+from ..step import Trainer
+from ..stepper import Stepper
+from ..tuning.graphs import CudaRecorder
+from ..tuning.probe import Probe
+from ..tuning.record import Trial, TuningRecord, versions
+from ..tuning.trials import try_ways
+from ..tuning.ways import INT8_PRODUCTS, PREFETCHING, fast_ways
+
+_PATIENCE = 100  # seconds, after which no further way is begun
+
+
+def print_diagnosis() -> None:
+    for line in _lines():
+        print(line, flush=True)
+
+
+def _lines() -> Iterator[str]:
+    deadline = time.monotonic() + _PATIENCE
+    settings = DEFAULT_FAMILY.complete(TrainSettings(), 512)
+    hardware = choose_hardware(settings)
+    yield ", ".join(f"{package} {version}" for package, version in versions().items())
+    ram = psutil.virtual_memory().total / 2**30
+    yield f"Python {platform.python_version()} on {platform.platform()}, {ram:.0f} GB of RAM"
+    on_card = hardware.device.type == "cuda"
+    if on_card:
+        free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
+        capability = ".".join(map(str, torch.cuda.get_device_capability()))
+        memory = f"{free:.1f} of {total:.1f} GB free"
+        yield f"{hardware.describe()}, {memory}, capability {capability}, CUDA {torch.version.cuda}"
+    else:
+        yield f"{hardware.describe()}. This torch finds no NVIDIA GPU. If you have one, install a torch with CUDA."
+        settings = replace(settings, compile=False, resolution=128)  # more would be slow, and say nothing about a GPU
+
+    def verdicts(stepper: Stepper, like: Batch, ways: Collection[str] = ()) -> Iterator[str]:
+        probe = Probe(stepper.trainer.predictor, stepper.blocks, like)
+        wanted = (way for way in fast_ways(probe, stepper.placement, like, True) if not ways or way.title in ways)
+        timely = takewhile(lambda _: time.monotonic() < deadline, wanted)
+        placement = stepper.placement
+        for verdict in try_ways(probe, placement, timely, TuningRecord(), math.inf):
+            placement = verdict.placement
+            yield _line(verdict.way.title, verdict.trial)
+        stepper.follow(placement)
+
+    stepper, like = _random_model(settings, hardware, Placement(1))
+    yield from verdicts(stepper, like)
+    if on_card:
+        yield _line("CUDA graphs", stepper.replay(like, [like.shape], 1, CudaRecorder()))
+    lean = replace(stepper.placement, graphs=False, channels_last=False, eight_bit=True, swapped=(0, 1, 2))
+    stepper, like = _random_model(settings, hardware, lean)
+    yield from verdicts(stepper, like, (PREFETCHING, INT8_PRODUCTS))
+    if time.monotonic() > deadline:
+        yield "Time ran out, so some ways may be missing. Run it again: what was compiled is kept."
+
+
+def _line(title: str, trial: Trial) -> str:
+    if trial.failure:
+        return f"  {title}: not used, {trial.failure}"
+    return f"  {title}: works, {trial.gain:.2f} times as fast"
+
+
+def _random_model(settings: TrainSettings, hardware: Hardware, placement: Placement) -> tuple[Stepper, Batch]:
+    configs = trial_configs(tiny=hardware.device.type != "cuda")
+    model = open_model(Checkpoint("", "", DEFAULT_FAMILY.name, settings.resolution, 1, configs), settings)
+    model.read = partial(_random_weights, hardware.device)
+    predictor, blocks = load_predictor(model, settings, hardware, placement, seed=0)
+    with torch.no_grad():
+        tokens = torch.arange(CHUNK_TOKENS).view(1, 1, -1)
+        text = predictor.encode(tokens)
+    latents = torch.empty(1, model.latent_channels, 1, 1)
+    like = Batch(latents, latents, latents, torch.tensor([0.5]), torch.zeros(1, 6), tokens, text)
+    side = settings.resolution // model.latent_step
+    return Stepper(Trainer(predictor, seed=0), blocks, Planned(placement), print), like.stand_in((1, side, side))
+
+
+def _random_weights(device: torch.device, _: str, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    for name, like in expected.items():
+        if like.dim() > 1:
+            yield name, torch.randn(like.shape, device=device) / math.sqrt(3 * like[0].numel())
+        else:
+            yield name, torch.ones(like.shape) if name.endswith("weight") else torch.zeros(like.shape)

@@ -1,0 +1,90 @@
+"""From a job and a state to a trainer that is ready for its next step."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..checkpoints.finder import find_checkpoint
+from ..errors import TagloomError
+from ..families.table import open_model
+from ..runs.events import EventWriter
+from ..runs.job import Job
+from ..runs.run import Run
+from ..runs.state import State
+from ..settings import TrainSettings
+from .data.latents import LatentCache
+from .machine.hardware import choose_hardware
+from .outputs.state import load_state, read_details
+from .placement.loading import load_predictor
+from .placement.placement import EIGHT_BIT_NOTE, Placement
+from .placement.plan import Planned, choose_placement
+from .step import Trainer
+from .stepper import Stepper
+
+
+class Loaded(NamedTuple):
+    trainer: Trainer
+    cache: LatentCache
+    stepper: Stepper
+    caption_bytes: int  # that were logged up to its state
+
+
+def load(job: Job, state: State | None, events: EventWriter) -> Loaded:
+    """The trainer at that state, and the filled cache."""
+    seed = job.captions.recipe.seed
+    hardware = choose_hardware(job.settings)
+    hardware.team.join(hardware.device)
+    _check_base_model(job)
+    model = open_model(job.checkpoint, job.settings)
+    cache = LatentCache(job, model)
+    for done, total in cache.fill(hardware):
+        events.count("Encoding images", done, total)
+    events.count("Loading the model")
+    settings, int8_layers = _keeping_arithmetic(job.settings, state)
+    placement, footprint = choose_placement(job, settings, model, hardware)
+    placement = replace(placement, int8_layers=int8_layers)
+    events.note(f"{job.checkpoint.family}, {model.schedule['prediction_type']}, on {hardware.describe()}.")
+    for note in describe_placement(job, placement):
+        events.note(note)
+    predictor, blocks = load_predictor(model, settings, hardware, placement, seed)
+    trainer = Trainer(predictor, seed, placement.sharded)
+    if state:
+        logged = load_state(trainer.learner, state)["caption_bytes"]
+    else:
+        logged = 0
+        trainer.adapter.begin()
+        trainer.average.update(0)
+    hardware.keep_freed_memory()
+    return Loaded(trainer, cache, Stepper(trainer, blocks, Planned(placement, footprint), events.note), logged)
+
+
+def describe_placement(job: Job, placement: Placement) -> Iterator[str]:
+    yield from placement.describe(job.settings.batch_size)
+    if placement.spare_bytes < 0:
+        yield f"That is more than the card has free. {job.memory_advice}"
+
+
+def _keeping_arithmetic(settings: TrainSettings, state: State | None) -> tuple[TrainSettings, tuple[str, ...]]:
+    """A run goes on in 8 bits or not as it began, whatever the card has free now. With the layers of its products."""
+    if not state or settings.trains_base:
+        return settings, ()
+    details = read_details(state)
+    if "eight_bit" not in details:  # an earlier release left only its note
+        events = Run.of(state).events
+        details["eight_bit"] = events.exists() and EIGHT_BIT_NOTE in events.read_text("utf-8", "replace")
+    eight_bit = details["eight_bit"] if settings.base_8bit is None else settings.base_8bit
+    layers = tuple(details.get("int8_layers", ())) if eight_bit and settings.int8_products is not False else ()
+    if settings.int8_products and not layers:  # a Train Step that continues another may turn them on
+        return settings, ()
+    return replace(settings, base_8bit=eight_bit, int8_products=False), layers
+
+
+def _check_base_model(job: Job) -> None:
+    checkpoint = job.checkpoint
+    if checkpoint.pickle and Path(checkpoint.pickle).exists():
+        find_checkpoint(checkpoint.pickle)  # its copy may have left the cache, or be damaged
+    is_there = Path(checkpoint.path).exists() and all(map(Path.exists, checkpoint.files()))
+    if not is_there or checkpoint.digest() != job.checkpoint_digest:
+        remedy = "Put it back and resume, or resume with model set to where it is now."
+        raise TagloomError("the base model changed or is gone", remedy, job.settings.model or "")

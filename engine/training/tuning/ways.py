@@ -1,0 +1,67 @@
+"""The fast ways that a run could take, in the order in which they are tried."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..batch import Batch
+from ..machine.hardware import Hardware
+from ..placement.compiling import why_no_compiler
+from ..placement.placement import Placement
+from .int8 import ERROR_BOUND, layers_within_bound, measure_errors
+from .probe import Probe
+
+COMPILING = "compiled blocks"
+PREFETCHING = "prefetching of swapped blocks"
+INT8_PRODUCTS = "8-bit products"
+_ATTENTION = {
+    "cuda": {"CUDNN_ATTENTION": "cuDNN's attention", "EFFICIENT_ATTENTION": "memory-efficient attention"},
+    "cpu": {"MATH": "spelt-out attention"},
+}
+
+
+class Way(NamedTuple):
+    title: str
+    take: Callable[[Placement], Placement]  # it raises Unavailable where it cannot
+    forced: bool = False  # a setting asks for it, so it is kept even where it is no faster
+    exact: bool = True
+
+
+class Unavailable(Exception):
+    pass
+
+
+def fast_ways(probe: Probe, placement: Placement, real: Batch, tries_all: bool) -> Iterator[Way]:
+    """Without `tries_all`, only those that the settings ask for. `real` is a batch of one of the user's images."""
+    predictor = probe.predictor
+    settings = predictor.settings
+    if tries_all and torch.__version__ >= "2.6":
+        for kernel, title in _ATTENTION.get(predictor.hardware.device.type, {}).items():
+            yield Way(title, partial(replace, attention=kernel))
+    convolves = any(isinstance(layer, nn.Conv2d) for block in predictor.model.blocks() for layer in block.modules())
+    if tries_all and convolves and not (settings.trains_base or placement.swapped):
+        yield Way("the channels-last layout", partial(replace, channels_last=True))
+    if tries_all and placement.swapped:
+        yield Way(PREFETCHING, partial(replace, prefetch=True))
+    if settings.compile or (tries_all and settings.compile is None):
+        yield Way(COMPILING, partial(_compiling, predictor.hardware), forced=bool(settings.compile))
+    must_shrink = placement.eight_bit and settings.base_8bit is None  # else its weights would leave the card
+    if settings.int8_products or (tries_all and settings.int8_products is None and must_shrink):
+        yield Way(INT8_PRODUCTS, partial(_with_int8, probe, real), forced=bool(settings.int8_products), exact=False)
+
+
+def _compiling(hardware: Hardware, placement: Placement) -> Placement:
+    if reason := why_no_compiler(hardware):
+        raise Unavailable(reason)
+    return replace(placement, compiled=True)
+
+
+def _with_int8(probe: Probe, real: Batch, placement: Placement) -> Placement:
+    layers = layers_within_bound(measure_errors(probe, placement, real))
+    if not layers:
+        raise Unavailable(f"this model's layers would be over {ERROR_BOUND:.0%} off")
+    return replace(placement, int8_layers=layers)
