@@ -19,7 +19,8 @@ from tagloom.engine.training.placement.footprint import Workload, meta_batch, me
 
 
 def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
-    for family, (title, resolution) in FAMILIES.items():
+    for family in ("sd15", "sdxl"):
+        title, resolution = FAMILIES[family]
         checkpoint, settings = blank_checkpoint(family, resolution, options.tiny, rank=RANK)
         predictor = meta_predictor(checkpoint, settings, "bf16")
         with META:

@@ -1,14 +1,17 @@
 """Tagloom and its rivals on one job, each in a process of its own and timed from outside."""
 
 import json
+import math
 import shutil
 import sys
-import time
 import uuid
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import skimage.data
 import torch
@@ -17,13 +20,23 @@ from safetensors.torch import load, save_file
 from stopwatch import CUDA, Result, watch
 
 from tagloom.engine.checkpoints.finder import find_checkpoint
-from tagloom.engine.families.sd.blank import blank_configs, write_blank_model
+from tagloom.engine.families import table
 from tagloom.engine.families.table import open_model
 from tagloom.engine.processes import own_command
+from tagloom.engine.runs.run import Run
 from tagloom.engine.settings import TrainSettings
 
-RANK, REPEATS = 16, 100
-FAMILIES = {"sd15": ("SD 1.5", 512), "sdxl": ("SDXL", 1024)}
+RANK = 16
+REPEATS = 100
+FAMILIES = {"sd15": ("SD 1.5", 512), "sdxl": ("SDXL", 1024), "anima": ("Anima", 1024), "flux": ("FLUX.1", 1024)}
+_ASPECTS = (1, 2 / 3, 3 / 2, 3 / 4, 4 / 3, 9 / 16)
+_ONETRAINER_TYPES = {
+    "sd15": "STABLE_DIFFUSION_15",
+    "sdxl": "STABLE_DIFFUSION_XL_10_BASE",
+    "anima": "ANIMA",
+    "flux": "FLUX_DEV_1",
+}
+_ONETRAINER_LAYERS = {"anima": "attn1,attn2,ff", "flux": "attn,ff.net,ff_context.net,proj_mlp,proj_out"}
 # The photographs ship with scikit-image. The captions are model-labelled.
 _PHOTOGRAPHS = {
     "astronaut": "a photo of an astronaut, orange suit, smile, flag, helmet, portrait",
@@ -43,6 +56,7 @@ class Race:
     steps: int
     mode: str = "lora"
     batch_size: int = 1
+    mixed: bool = False  # photographs of six shapes, in place of square ones
 
     @property
     def title(self) -> str:
@@ -54,29 +68,56 @@ class Race:
         kohya = {"kohya": self.kohya} if self.options.kohya and not self.options.tiny else {}
         return kohya | ({"OneTrainer": self.onetrainer} if self.options.onetrainer else {})
 
-    def ours(self) -> Result:
-        run = self.scratch / uuid.uuid4().hex
-        settings = {"data": self._data(), "model": self._file(), "out": run, "shuffle_tags": True} | self._settings()
-        start, result = time.time(), watch(own_command("train", *_flags(settings)))
-        events = map(json.loads, (run / "events.jsonl").read_text(encoding="utf-8").splitlines())
-        times = {}
-        for event in events:
-            if event["event"] == "losses":
-                times[event["first_step"] + len(event["values"]) - 1] = event["time"] - start
-            elif event["event"] == "note":
-                print(event["text"], file=sys.stderr)
-        shutil.rmtree(run)
-        return result._replace(times=times)
+    def rivals_by_memory(self, card: int | None) -> dict[str, list[Callable[..., Result]]]:
+        """Each one's settings, from the fastest to the leanest. kohya is set up only for SD."""
+        rivals: dict[str, list[Callable[..., Result]]] = {}
+        if "kohya" in self.rivals() and self._is_sd:
+            rivals["kohya"] = [self.kohya, partial(self.kohya, checkpointing=True)]
+        if self.options.onetrainer:
+            lean = partial(self.onetrainer, checkpointing=True)  # only then does it compile a UNet's blocks
+            rivals["OneTrainer, compiled"] = [lean]
+            if not self._is_sd:
+                rivals["OneTrainer, compiled"] = [partial(lean, int8=True, offloaded=share) for share in (0, 0.5, 0.9)]
+            elif not card:
+                rivals["OneTrainer"] = [self.onetrainer]
+        if not rivals and self._is_sd and not card:
+            rivals["diffusers + peft"] = [self.plain]
+        return rivals
 
-    def plain(self, compiled: bool = False) -> Result:
+    def prepare(self) -> None:
+        self._data()
+        self._model()
+
+    def ours(self, deadline: float = math.inf, **more: object) -> Result:
+        """As the start of a long run, which is worth compiling."""
+        run = Run(self.scratch / uuid.uuid4().hex)
+        settings = self._settings() | {"data": self._data(), "model": self._model(), "out": run.folder, "steps": 10**5}
+
+        def events() -> list[dict[str, Any]]:
+            lines = run.events.read_text(encoding="utf-8").split("\n")[:-1] if run.events.exists() else []
+            return list(map(json.loads, lines))
+
+        def step_times() -> dict[int, float]:
+            return {e["first_step"] + len(e["values"]) - 1: e["time"] for e in events() if e["event"] == "losses"}
+
+        command = own_command("train", "--shuffle_tags", *_flags(settings | more))
+        result = watch(command, self.steps, deadline=deadline, step_times=step_times)
+        print(*(event["text"] for event in events() if event["event"] == "note"), sep="\n", file=sys.stderr)
+        shutil.rmtree(run.folder)
+        return result
+
+    def plain(self, compiled: bool = False, deadline: float = math.inf) -> Result:
         settings = {"model": str(self._folder()), "data": str(self._data()), "compiled": compiled} | self._settings()
-        return watch([sys.executable, str(Path(__file__).with_name("plain_loop.py")), json.dumps(settings)])
+        return watch(
+            [sys.executable, str(Path(__file__).with_name("plain_loop.py")), json.dumps(settings)], deadline=deadline
+        )
 
-    def kohya(self) -> Result:
-        """At its fastest: cached latents, SDPA, a fused optimizer and no checkpointing."""
+    def kohya(self, checkpointing: bool = False, deadline: float = math.inf) -> Result:
+        """At its fastest: cached latents, SDPA and a fused optimizer."""
         for name in _KOHYA_TOKENIZERS:
             shutil.copytree(self._folder() / "tokenizer", self.scratch / "tokenizers" / name, dirs_exist_ok=True)
-        lora, prefix = self.mode == "lora", "sdxl_" * (self.family == "sdxl")
+        lora = self.mode == "lora"
+        prefix = "sdxl_" if self.family == "sdxl" else ""
         settings = {
             "pretrained_model_name_or_path": self._file(),
             "train_data_dir": self._data(),
@@ -88,7 +129,7 @@ class Race:
             "caption_extension": ".txt",
             "optimizer_args": f"fused={CUDA or torch.__version__ >= '2.4'}",
             "mixed_precision": "bf16" if CUDA else "no",
-            "max_data_loader_n_workers": 2 * CUDA,
+            "max_data_loader_n_workers": 2 if CUDA else 0,
         }
         lora_settings = {"network_module": "networks.lora", "network_dim": RANK, "network_alpha": RANK}
         settings |= lora_settings if lora else {"stop_text_encoder_training": -1}
@@ -97,19 +138,34 @@ class Race:
             "shuffle_caption",
             "cache_latents",
             "cache_latents_to_disk",
-            *["network_train_unet_only"] * lora,
         ]
+        optional = {
+            "network_train_unet_only": lora,
+            "gradient_checkpointing": checkpointing,
+            "enable_bucket": self.mixed,
+        }
+        switches += [switch for switch, is_on in optional.items() if is_on]
         script = Path(self.options.kohya, prefix + ("train_network.py" if lora else "train_db.py"))
         command = [self.options.kohya_python or sys.executable, str(script), *_flags(settings)]
-        return watch([*command, *(f"--{switch}" for switch in switches)], self.steps)
+        return watch([*command, *(f"--{switch}" for switch in switches)], self.steps, deadline=deadline)
 
-    def onetrainer(self) -> Result:
-        """At its fastest: cached latents and text, a fused optimizer, no checkpointing, and compiled on a GPU."""
-        lora, half = self.mode == "lora", "BFLOAT_16" if CUDA else "FLOAT_32"
+    def onetrainer(
+        self, checkpointing: bool = False, int8: bool = False, offloaded: float = 0, deadline: float = math.inf
+    ) -> Result:
+        """At its fastest: cached latents and text, a fused optimizer, and compiled on a GPU."""
+        lora = self.mode == "lora"
+        half = "BFLOAT_16" if CUDA else "FLOAT_32"
         (work := self.scratch / f"onetrainer-{self.family}-{self.resolution}").mkdir(exist_ok=True)
+        denoiser = {
+            "train": True,
+            "weight_dtype": "INT_W8A8" if int8 else half if lora else "FLOAT_32",
+            "gradient_checkpointing": checkpointing,
+            "offload_fraction": offloaded,
+        }
+        layers = _ONETRAINER_LAYERS.get(self.family, "attentions")
         photographs = {"path": str(self._data()), "include_subdirectories": True, "balancing": REPEATS}
         settings = {
-            "model_type": {"sd15": "STABLE_DIFFUSION_15", "sdxl": "STABLE_DIFFUSION_XL_10_BASE"}[self.family],
+            "model_type": _ONETRAINER_TYPES[self.family],
             "base_model_name": str(self._folder()),
             "training_method": "LORA" if lora else "FINE_TUNE",
             "concepts": [photographs | {"seed": 0, "text": {"enable_tag_shuffling": True}}],
@@ -117,42 +173,62 @@ class Race:
             "workspace_dir": str(work),
             "cache_dir": str(work / "cache"),
             "resolution": str(self.resolution),
-            "aspect_ratio_bucketing": False,  # the photographs are square, and at a tiny size it fails
+            "aspect_ratio_bucketing": self.mixed and not self.options.tiny,  # at a tiny size it fails
             "batch_size": self.batch_size,
             "train_device": "cuda" if CUDA else "cpu",
             "train_dtype": half,
             "compile": CUDA,
-            "unet": {"weight_dtype": half if lora else "FLOAT_32", "gradient_checkpointing": False},
+            "unet" if self._is_sd else "transformer": denoiser,
             "optimizer": {"optimizer": "ADAMW", "fused": True, "stochastic_rounding": False},
             "clear_cache_before_training": False,
             "tensorboard": False,
+            "quantization": {"layer_filter": layers},
         } | {name: {"train": False, "weight_dtype": half} for name in ("text_encoder", "text_encoder_2")}
-        settings |= {"lora_rank": RANK, "lora_alpha": RANK, "layer_filter": "attentions"} if lora else {}
+        settings |= {"lora_rank": RANK, "lora_alpha": RANK, "layer_filter": layers} if lora else {}
         (preset := work / "preset.json").write_text(json.dumps(settings), encoding="utf-8")
         (config := work / "config.json").write_text("{}", encoding="utf-8")  # beside a preset, it is not migrated
         checkout = Path(self.options.onetrainer)  # it finds its own modules only from there
         flags = _flags({"preset-path": preset, "config-path": config})
         return watch(
-            [self.options.onetrainer_python or sys.executable, "scripts/train.py", *flags], self.steps, checkout
+            [self.options.onetrainer_python or sys.executable, "scripts/train.py", *flags],
+            self.steps,
+            checkout,
+            deadline,
         )
 
     def _settings(self) -> dict[str, object]:
         settings = {name: getattr(self, name) for name in ("mode", "resolution", "batch_size", "steps")}
         return settings | {"rank": RANK}
 
+    @property
+    def _is_sd(self) -> bool:
+        return table.FAMILIES[self.family].is_whole
+
+    def _model(self) -> Path:
+        return self._file() if self._is_sd else self._folder()
+
     def _data(self) -> Path:
-        if not (folder := self.scratch / f"data-{self.resolution}" / f"{REPEATS}_photo").exists():
+        aspects = _ASPECTS if self.mixed else _ASPECTS[:1]
+        folder = self.scratch / f"data-{self.resolution}-{len(aspects)}" / f"{REPEATS}_photo"
+        if not folder.exists():
             folder.mkdir(parents=True)
-            for name, caption in _PHOTOGRAPHS.items():
-                ImageOps.fit(Image.fromarray(getattr(skimage.data, name)()), (self.resolution,) * 2).save(
-                    folder / f"{name}.jpg"
-                )
-                (folder / f"{name}.txt").write_text(caption, encoding="utf-8")
+            for (name, caption), (number, aspect) in product(_PHOTOGRAPHS.items(), enumerate(aspects)):
+                size = round(self.resolution * aspect**0.5), round(self.resolution / aspect**0.5)
+                ImageOps.fit(Image.fromarray(getattr(skimage.data, name)()), size).save(folder / f"{name}{number}.jpg")
+                (folder / f"{name}{number}.txt").write_text(caption, encoding="utf-8")
         return folder.parent
 
     def _folder(self) -> Path:
-        if not (folder := self.scratch / self.family).exists():
-            write_blank_model(folder, self.family, blank_configs(self.family, self.options.tiny), torch.float16)
+        folder = self.scratch / self.family
+        if not folder.exists():
+            spec = table.FAMILIES[self.family]
+            roomy = CUDA and torch.cuda.mem_get_info()[0] > 60e9  # a CPU takes minutes to draw the weights
+            with torch.device("cuda" if roomy else "cpu"):
+                dtype = torch.float16 if self._is_sd else torch.bfloat16
+                spec.write_blank_model(folder, spec.blank_configs(self.options.tiny), dtype)
+            torch.cuda.empty_cache()
+            if self.family == "anima":
+                return folder
             # Published models have this prefix and OneTrainer needs it, but the newest transformers saves without.
             clip = load((file := folder / "text_encoder" / "model.safetensors").read_bytes())
             save_file(

@@ -6,6 +6,7 @@ import re
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,8 @@ class Result(NamedTuple):
         """Seconds per step, over the last two thirds."""
         last = max(self.times)
         first = min(step for step in self.times if step >= last / 3)
+        if first == last:
+            first = min(self.times)
         return (self.times[last] - self.times[first]) / (last - first)
 
     @property
@@ -33,32 +36,50 @@ class Result(NamedTuple):
         return self.times[min(self.times)] - (min(self.times) - 1) * self.pace
 
 
-def watch(command: list[str], enough: float = math.inf, folder: Path | None = None) -> Result:
-    """Notes when each step's loss is printed. It is ended after `enough` steps, which saves waiting for its files."""
-    idle, peak, times, said = _used(None), [0], {}, b""
+class Failed(Exception):
+    pass
+
+
+def watch(
+    command: list[str],
+    enough: float = math.inf,
+    folder: Path | None = None,
+    deadline: float = math.inf,
+    step_times: Callable[[], dict[int, float]] | None = None,
+) -> Result:
+    """Notes when each step's loss is printed, unless `step_times` tells.
+
+    It is ended after `enough` steps, which saves waiting for its files, or at the `deadline` of time.monotonic.
+    """
+    idle = _used(None)
+    peak = 0
+    times: dict[int, float] = {}
+    said = bytearray()
     environment = os.environ | {"TQDM_MININTERVAL": "0", "TQDM_MINITERS": "1"}  # else a bar skips quick steps
     start = time.time()
     process = psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
 
-    def sample() -> None:
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak[0] = max(peak[0], _used(process) - idle)
-            time.sleep(0.1)
+    def listen() -> None:
+        while more := os.read(process.stdout.fileno(), 1 << 16):
+            said.extend(more)
+            for step in re.findall(rb"steps?:.*? ([1-9]\d*)/\d+ \[", more):
+                times.setdefault(int(step), time.time())
 
-    (sampler := threading.Thread(target=sample)).start()
-    while max(times, default=0) < enough and (more := os.read(process.stdout.fileno(), 1 << 16)):
-        said = said[-4000:] + more
-        for step in re.findall(rb"steps?:.*? (\d+)/\d+ \[", more):
-            times.setdefault(int(step), time.time() - start)
-    if max(times, default=0) >= enough:
+    listener = threading.Thread(target=listen)
+    listener.start()
+    known = step_times or times.copy
+    while process.poll() is None and max(known(), default=0) < enough and time.monotonic() < deadline:
+        with suppress(psutil.Error):
+            peak = max(peak, _used(process) - idle)
+        time.sleep(0.1)
+    with suppress(psutil.NoSuchProcess):
         for member in (*process.children(recursive=True), process):
             member.kill()
-    elif process.wait():
-        raise SystemExit(f"{' '.join(command)} failed:\n{said.decode(errors='replace')}")
-    sampler.join()
-    times.pop(0, None)
-    return Result(times, peak[0] / 1e9)
+    failed = process.wait() > 0 and max(known(), default=0) < enough
+    listener.join()
+    if failed or len(known()) < 2:
+        raise Failed(f"{' '.join(command)} failed or ran out of time:\n{said[-2000:].decode(errors='replace')}")
+    return Result({step: when - start for step, when in known().items()}, peak / 1e9)
 
 
 def _used(process: psutil.Process | None) -> int:

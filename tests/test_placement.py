@@ -1,13 +1,16 @@
 """What is held where is planned before any weight is read, and changes the result only where it must."""
 
+import json
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import groupby
 from unittest.mock import Mock
 
 import pytest
 import torch
-from kit import make_job, make_run, same_tensors, stepping, train_here, trained_weights
+from kit import ROOT, loss_of, make_job, make_run, same_tensors, stepping, train_here, trained_weights
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -157,6 +160,7 @@ def test_a_swapped_block_is_lent_its_weights_only_while_it_computes(data, models
     for block in blocks:
         (block.attn1.to_out[0] if hasattr(block, "attn1") else block.time_emb_proj).register_forward_hook(count)
     stepper.step(step.batches, 1)
+    loss_of(stepper.trainer, step.batches[0])  # as samples and validation do, without gradients
     assert {len(some) for some in lent} == {1}
     assert {some[0] for some in lent} == set(blocks)
     count()
@@ -168,3 +172,15 @@ def test_the_plan_is_told_before_any_weight_loads(tagloom, tmp_path, data, model
     assert re.search(r"needs 0\.\d GB of VRAM, of 7\.0 GB free, and 3\.0 GB of RAM", said)
     assert re.search(r"3 of \d+ blocks wait in RAM", said)
     assert "CUDA graphs" not in said
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="counts with this torch's compiler and kernels")
+def test_real_sizes_fit_the_cards_that_people_own():
+    lines = subprocess.check_output([sys.executable, ROOT / "bench" / "run.py", "memory", "--json"]).splitlines()
+    rows = {row["case"].partition(",")[0]: row for row in map(json.loads, lines)}
+    assert all(row["ratio"] >= 1 for row in rows.values())  # also: compiled blocks keep no more than was planned
+    assert all(row["graphs"] != bool(row["swapped_blocks"]) for case, row in rows.items() if "LoRA" in case)
+    assert rows["sdxl LoRA on 12 GB"]["checkpointed_blocks"] == rows["anima LoRA on 16 GB"]["checkpointed_blocks"] == 0
+    assert rows["sdxl keeps"]["ours"] < 4
+    assert rows["anima keeps"]["ours"] < 7

@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from ...families.model import Model
 from ...families.parts.layers import uncompiled
 from ...weights.eight_bit import INT8, WIDENED, EightBitLinear
 from .compiling import compiled
 from .placement import Placement
-from .swapping import Swapper
+from .swapping import Swapper, checkpointed
 
 _ATTENTION_KERNELS = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")  # for what the preferred one cannot do
 
@@ -41,18 +40,14 @@ class Blocks:
                 forward = partial(_preferring, placement.attention, forward)
             if number in placement.swapped:
                 self._swapper.take(block)
-                forward = _checkpointed(forward, context_fn=partial(self._swapper.contexts, block))
+                forward = partial(self._swapper.run, block, forward)
             elif number in placement.checkpointed:
-                forward = _checkpointed(forward)
+                forward = partial(checkpointed, forward)
             block.forward = forward
 
 
 def eight_bit_layers(model: Model) -> dict[str, EightBitLinear]:
     return {path: layer for path, layer in model.denoiser.named_modules() if isinstance(layer, EightBitLinear)}
-
-
-def _checkpointed(forward: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    return partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False, **options)
 
 
 def _preferring(kernel: str, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

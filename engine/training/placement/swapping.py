@@ -1,16 +1,21 @@
 """Frozen blocks that wait in RAM, and are on the card only while they compute. Their weights never travel back."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 _SLAB_BYTES = 1 << 28  # torch rounds pinned memory up to a power of two, so matrices share slabs of one
 Slot = tuple[nn.Module, str]  # a layer, and the name of its matrix
 Turn = tuple[nn.Module, str]  # a block, and "forward" or "backward"
+
+
+checkpointed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 def matrices_of(block: nn.Module) -> dict[Slot, Tensor]:
@@ -47,9 +52,16 @@ class Swapper:
             for weight in self._homes[block].values():
                 weight.data = self._pinned(weight.data)
 
-    def contexts(self, block: nn.Module) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        """For `checkpoint`: around the block's forward pass, and around the one that the backward pass repeats."""
-        return self._on_card(block, "forward"), self._on_card(block, "backward")
+    def run(self, block: nn.Module, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        """Checkpointed, so the backward pass brings the weights again and repeats the forward pass."""
+        if not torch.is_grad_enabled():  # `checkpoint` would enter no context
+            with self._on_card(block, "forward"):
+                return forward(*arguments, **named)
+
+        def contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+            return self._on_card(block, "forward"), self._on_card(block, "backward")
+
+        return checkpointed(forward, *arguments, context_fn=contexts, **named)
 
     @contextmanager
     def _on_card(self, block: nn.Module, direction: str) -> Iterator[None]:
