@@ -82,9 +82,9 @@ ELSEWHERE = {
         "timestep_sampling",
         "timestep_shift",
     ),
-    "test_speed_path": ("compile",),
+    "test_fast_ways": ("compile", "int8_products", "blocks_to_swap"),
     "test_processes": ("processes", "shard"),
-    "test_cuda": ("device", "cuda_graphs"),
+    "test_cuda": ("device", "cuda_graphs", "autotune"),
 }
 
 

@@ -296,7 +296,7 @@ def test_an_older_schnell_run_keeps_512_tokens_even_when_its_model_has_moved(tmp
 
 IGNORED = [
     *(("sd15", {name: "x.safetensors"}) for name in ("clip_file", "text_encoder_file")),
-    ("sd15", {"base_8bit": True}),
+    ("sd15", {"timestep_shift": 2}),
     ("sd15", {"timestep_sampling": "uniform"}),
     ("sd15", {"timestep_shift": 2}),
     ("sd15", {"zero_terminal_snr": True}),

@@ -191,7 +191,7 @@ class Run:
         """Whether this is a run of that very job."""
         stored = self.header()
         settings = job.settings
-        if stored["format"] < 3 and settings.compile is None:  # it was off by default
+        if stored["format"] == 2 and settings.compile is None:  # it was off by default
             settings = replace(settings, compile=False)
         if stored["format"] == 1:  # it could draw no samples, and is not trained again for their sake
             settings = replace(settings, samples=False)
