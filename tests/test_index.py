@@ -5,6 +5,7 @@ from kit import write
 
 from tagloom.engine.dataset.formats import reader
 from tagloom.engine.dataset.formats import reading as formats
+from tagloom.engine.dataset.formats.index import reading_code
 from tagloom.engine.settings import DatasetSettings
 
 
@@ -71,3 +72,8 @@ def test_other_settings_and_a_damaged_index_read_afresh(folder, tmp_path):
     for path in stored:  # still JSON
         path.write_bytes(path.read_bytes().replace(b"red 7", b"rex 7"))
     assert read(folder) == first
+
+
+def test_a_change_to_any_reader_makes_an_index_stale():
+    names = {path.name for path in reading_code()}
+    assert {"folder.py", "kohya.py", "caption.py", "files.py", "definition.py", "loading.py"} <= names

@@ -60,9 +60,10 @@ const extension = {
     const configured = node.onConfigure;
     node.onConfigure = function (saved) {
       configured?.call(this, saved);
-      // The page saves its own line of progress after the widgets. In a workflow of 0.1.0, that is the preset's place.
-      const preset = this.widgets.find(({ name }) => name === "preset");
-      if (preset && !preset.options.values.includes(preset.value)) preset.value = "none";
+      // The page saves its own line of progress after the widgets. In an older workflow, a newer widget has that place.
+      for (const widget of this.widgets.filter(({ name }) => ["preset", "action"].includes(name))) {
+        if (!widget.options.values.includes(widget.value)) widget.value = widget.options.values[0];
+      }
     };
     const executed = node.onExecuted;
     node.onExecuted = function (output) {

@@ -25,9 +25,13 @@ _PROBLEMS = ("errors", "warnings", "remarks")
 @cache
 def _code_digest() -> str:
     """Another Tagloom may read the same files differently."""
-    engine = Path(__file__).parents[1]
-    sources = sorted(path for part in (".", "dataset", "captions", "settings") for path in (engine / part).glob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    return hashlib.sha256(b"".join(source.read_bytes() for source in reading_code())).hexdigest()
+
+
+def reading_code() -> list[Path]:
+    engine = Path(__file__).parents[2]
+    patterns = ("*.py", "dataset/**/*.py", "captions/*.py", "settings/*.py")
+    return sorted(path for pattern in patterns for path in engine.glob(pattern))
 
 
 def _seal(content: bytes) -> bytes:
