@@ -57,7 +57,7 @@ def is_image(name: str) -> bool:
 def _opened(path: str) -> Iterator[Image.Image]:
     """Its header alone is read."""
     try:
-        with blaming(path), Image.open(path) as image:
+        with blaming(path), closing(Image.open(path)) as image:  # Pillow 9 cannot exit an image that is closed
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
