@@ -18,6 +18,7 @@ from .command_flags import Command, Values, read_flags
 from .engine.cache import use_compiler_cache
 from .engine.captions.draw import describe
 from .engine.checkpoints.finder import tokenizer_of
+from .engine.configs.reading import read_recipe
 from .engine.dataset.caption_set import CaptionSet
 from .engine.dataset.checks.check import describe_warnings
 from .engine.dataset.checks.rules import preview_warnings
@@ -25,7 +26,7 @@ from .engine.dataset.exposure import describe_exposure, measure_exposure, write_
 from .engine.demo import dataset as demo
 from .engine.errors import TagloomError, not_installed
 from .engine.families.table import DEFAULT_FAMILY, FAMILIES
-from .engine.files import numbered, typed_path
+from .engine.files import numbered, typed_path, write_new
 from .engine.runs.account import Account
 from .engine.runs.charts import sample_sheet
 from .engine.runs.reports import describe_plan, diagnose
@@ -35,12 +36,13 @@ from .engine.runs.run import Run
 from .engine.runs.setup import plan_job
 from .engine.runs.worker import Worker
 from .engine.settings import CAPTION_GROUPS, SETTINGS, Setting, TrainSettings, schema
-from .engine.settings.config import CARD, CSV, EPOCH, JSON, OUT
+from .engine.settings.config import CARD, CSV, EPOCH, JSON, OUT, config_text
+from .engine.settings.training_groups import BucketSettings
 
 EPOCHS = Setting("epochs", int, None, "How many epochs to show. Default: 1.", 1, 10**6)
 MODEL = replace(SETTINGS["model"], help="Count tokens as this model does.")
 START = Setting("start", bool, True, "With --no_start, only make the run folder: for resume, or for your own torchrun.")
-CONFIG = Setting("config", str, None, "A YAML file of settings. Flags win over it.")
+CONFIG = Setting("config", str, None, "A YAML file of settings, or another trainer's recipe. Flags win over it.")
 
 
 class _Exit(Exception):
@@ -91,6 +93,16 @@ def plan(values: Values) -> None:
     with _counter("Checking images") as counter:
         job = plan_job(CaptionSet.from_settings(values), TrainSettings.pick(values), counter=counter)
     _print(describe_plan(job, values.get("card")), sys.stdout)
+
+
+def recipe(values: Values) -> None:
+    """Show how Tagloom reads a recipe of kohya, OneTrainer or ai-toolkit, or the settings inside a LoRA."""
+    imported = read_recipe(typed_path(values["file"]))
+    if values.get("out"):
+        write_new(typed_path(values["out"]), config_text(imported.values()))
+    _print(
+        [json.dumps(imported._asdict(), ensure_ascii=False)] if values.get("json") else imported.describe(), sys.stdout
+    )
 
 
 def doctor(values: Values) -> None:
@@ -208,19 +220,33 @@ def _show_progress(worker: Worker) -> None:
 
 
 _CAPTION_FLAGS = [*schema(*CAPTION_GROUPS).values(), CONFIG]
-_SIZES = ("resolution", "batch_size", "accumulation", "processes", "masked_loss", "model")
+_PRESET = replace(SETTINGS["preset"], help="As for train, where a preset shuffles the tags.")
+_SIZES = ("resolution", "batch_size", "accumulation", "processes", "masked_loss", "model", *schema(BucketSettings))
 _MOVED = (*MOVED_DATASETS, *MOVED_MODELS)
 _DATA = ("data", "?", SETTINGS["data"].help)
 COMMANDS: dict[str, Command] = {
-    "captions": (captions, _DATA, [EPOCH, EPOCHS, JSON, MODEL, *_CAPTION_FLAGS]),
-    "check": (check, _DATA, [JSON, *(SETTINGS[name] for name in _SIZES), *_CAPTION_FLAGS]),
+    "captions": (captions, _DATA, [EPOCH, EPOCHS, JSON, MODEL, _PRESET, *_CAPTION_FLAGS]),
+    "check": (check, _DATA, [JSON, _PRESET, *(SETTINGS[name] for name in _SIZES), *_CAPTION_FLAGS]),
     "exposure": (
         exposure,
         _DATA,
-        [EPOCH, replace(EPOCHS, help="How many epochs to count. Default: 10."), JSON, CSV, MODEL, *_CAPTION_FLAGS],
+        [
+            EPOCH,
+            replace(EPOCHS, help="How many epochs to count. Default: 10."),
+            JSON,
+            CSV,
+            MODEL,
+            _PRESET,
+            *_CAPTION_FLAGS,
+        ],
     ),
     "train": (train, None, [OUT, START, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
     "plan": (plan, None, [CARD, OUT, START, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
+    "recipe": (
+        recipe,
+        ("file", None, "The recipe, or a trained .safetensors file."),
+        [JSON, Setting("out", str, None, "Write its settings to this new YAML file too.")],
+    ),
     "doctor": (doctor, None, []),
     "resume": (
         resume,

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from . import __version__
+from .engine.configs.reading import read_recipe
 from .engine.errors import TagloomError, suggestion
 from .engine.files import typed_path
 from .engine.settings import SECTIONS, Setting, schema
-from .engine.settings.config import read_config
+from .engine.settings.config import overlaid
 
 Values = dict[str, Any]
 # What runs it; its positional argument's name, count and help; and its flags.
@@ -23,10 +24,7 @@ def read_flags(arguments: Sequence[str], commands: Mapping[str, Command]) -> Val
     typed = vars(_parser(commands).parse_args(list(_spell_out(arguments, flags))))
     values = {name: flags[name].parse(value) if name in flags else value for name, value in typed.items()}
     if values.get("config"):
-        stored = read_config(typed_path(values["config"]))
-        if "steps" in values or "epochs" in values:  # both say how long; the flag replaces the file's answer
-            stored = {name: value for name, value in stored.items() if name not in ("steps", "epochs")}
-        values = stored | values
+        return overlaid(read_recipe(typed_path(values["config"])).values(), values)
     return values
 
 

@@ -21,6 +21,7 @@ from tagloom.engine.demo.shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 from tagloom.engine.runs.job import Job
 from tagloom.engine.runs.setup import plan_job
 from tagloom.engine.settings import TrainSettings
+from tagloom.engine.settings.prompts import SamplePrompt
 from tagloom.engine.training.data.batches import steps
 from tagloom.engine.training.outputs.samples import draw_samples
 from tagloom.engine.training.starting import load
@@ -89,7 +90,7 @@ def _measure(trainer: Trainer, job: Job, scenes: list[Scene]) -> dict[str, float
 
     def share(parts: slice, *tag_lists: list[str]) -> float:
         prompts = [", ".join([f"a {scene.shape}", *tags]) for scene, tags in zip(asked, tag_lists, strict=True)]
-        drawn = map(recognise, draw_samples(trainer.predictor, prompts, job.captions))
+        drawn = map(recognise, draw_samples(trainer.predictor, list(map(SamplePrompt, prompts)), job.captions))
         return statistics.fmean(seen[parts] == scene[parts] for seen, scene in zip(drawn, asked, strict=True))
 
     words = [[_WORDS[part] for part in scene[1:]] for scene in asked]

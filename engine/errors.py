@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .packages import pip_arguments
 
-_PACKAGES = {"bs4": "beautifulsoup4", "yaml": "pyyaml", "PIL": "pillow"}
+_PACKAGES = {"bs4": "beautifulsoup4", "yaml": "pyyaml", "PIL": "pillow", "prodigyplus": "prodigy-plus-schedule-free"}
 
 
 class Problem(NamedTuple):

@@ -147,3 +147,10 @@ def safe_name(name: str) -> str:
     if reserved or not re.fullmatch(r'[^<>:"/\\|?*\0-\x1f]{1,60}', name) or name != name.strip(". "):
         raise TagloomError(f"'{name[:80]}' cannot name a file. Use up to 60 letters, digits, spaces, - and _.")
     return name
+
+
+def write_new(path: Path, text: str, encoding: str = "utf-8") -> None:
+    if path.exists():
+        raise TagloomError("already exists, and nothing is overwritten", "Pick another name.", path)
+    with publishing(path) as scratch:
+        scratch.write_bytes(text.encode(encoding, "backslashreplace"))

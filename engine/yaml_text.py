@@ -29,6 +29,19 @@ def as_node(value: Any, line: int | None = None, depth: int = 0) -> Node:
     return Node("" if value is None else str(value), line)
 
 
+def as_plain(node: Node) -> Any:
+    """Lists, mappings and text."""
+    if isinstance(node.value, dict):
+        return {key: as_plain(item) for key, item in node.value.items()}
+    if isinstance(node.value, list):
+        return list(map(as_plain, node.value))
+    return node.value
+
+
+def read_yaml(path: str, text: str) -> dict[str, Any]:
+    return as_plain(Node(YamlFile(path, tidy(text)).mapping(), None))
+
+
 def tidy(text: str) -> str:
     """YAML as it was meant, after a copy from a web page or a chat, or an editor that indents with tabs."""
     text = re.sub(r"(?m)^```\w*$", "", text) if "```" in text else text

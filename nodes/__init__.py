@@ -2,7 +2,7 @@
 
 from server import PromptServer
 
-from . import captions, loading, previews, settings, states, training, wiring
+from . import captions, loading, previews, recipes, settings, states, training, wiring
 
 _NODES = {
     "Load Captions": loading.LoadCaptions,
@@ -24,6 +24,11 @@ _NODES = {
     "Loss Settings": settings.LossSettingsNode,
     "Sample Settings": settings.SampleSettingsNode,
     "FLUX and Anima Settings": settings.FlowSettingsNode,
+    "Schedule Settings": settings.ScheduleSettingsNode,
+    "Network Settings": settings.NetworkSettingsNode,
+    "Image Size Settings": settings.BucketSettingsNode,
+    "Noise Settings": settings.NoiseSettingsNode,
+    "Load Recipe": recipes.LoadRecipe,
     "Apply State": states.ApplyState,
     "Load State": states.LoadState,
 }

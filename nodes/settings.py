@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 import folder_paths
 
 from ..engine.settings import SETTINGS
+from ..engine.settings.definition import schema
+from ..engine.settings.training_groups import BucketSettings, NetworkSettings
 from .inputs import TRAIN_SETTINGS, Inputs, Node, chosen, widget, widgets
 
 
@@ -43,7 +45,8 @@ class TrainSettingsNode(SettingsNode):
     NAMES = (
         "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction warmup_steps "
         "weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states log_captions "
-        "cuda_graphs compile processes shard metadata_tags vae_file autotune int8_products blocks_to_swap base_8bit"
+        "cuda_graphs compile processes shard metadata_tags vae_file autotune int8_products blocks_to_swap base_8bit "
+        "epochs save_every_epochs save_precision"
     )
     FILES: ClassVar = {"vae_file": "vae"}
 
@@ -53,32 +56,78 @@ class TrainSettingsNode(SettingsNode):
         switch = {"default": False, "label_on": "always", "label_off": "auto", "tooltip": SETTINGS["compile"].help}
         return super().special() | {"compile": ("BOOLEAN", switch)}
 
+    @classmethod
+    def VALIDATE_INPUTS(cls, train_text_encoder: Any = None) -> bool:
+        """Saved workflows hold true or false for it, which the host's own check would refuse."""
+        return True
+
+    def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
+        if values.get("train_text_encoder") is False:
+            values["train_text_encoder"] = "off"
+        return super().run(settings, **values)
+
 
 class LoraSettingsNode(SettingsNode):
     DESCRIPTION = "LoCon, DoRA, LoRA+, and a LoRA to start from."
-    NAMES = "conv_rank dora lora_plus initial_lora"
+    NAMES = "conv_rank dora lora_plus initial_lora conv_alpha"
     FILES: ClassVar = {"initial_lora": "loras"}
 
 
 class FlowSettingsNode(SettingsNode):
     DESCRIPTION = "The text encoder and VAE files of a FLUX or Anima model, 8-bit weights and timesteps."
-    NAMES = "text_encoder_file clip_file vae_file base_8bit timestep_sampling timestep_shift"
+    NAMES = "text_encoder_file clip_file vae_file base_8bit timestep_sampling timestep_shift sigmoid_scale"
     FILES: ClassVar = {"text_encoder_file": "text_encoders", "clip_file": "text_encoders", "vae_file": "vae"}
 
 
 class OptimizerSettingsNode(SettingsNode):
     DESCRIPTION = "The optimizer, its schedule, accumulation and averaging."
-    NAMES = "optimizer text_encoder_lr schedule total_steps accumulation ema_decay fused_backward"
+    NAMES = "optimizer text_encoder_lr schedule total_steps accumulation ema_decay fused_backward optimizer_args"
+
+
+class ScheduleSettingsNode(SettingsNode):
+    DESCRIPTION = "The warm-up as a share, a schedule's floor, cycles and power, and when the text encoders stop."
+    NAMES = "warmup_share schedule_floor schedule_cycles schedule_power text_encoder_steps text_encoder_epochs"
+
+
+class NetworkSettingsNode(SettingsNode):
+    DESCRIPTION = "Which layers learn, dropout, a limit on their size, and a LoKr's shape."
+    NAMES = " ".join(schema(NetworkSettings))
+
+
+class BucketSettingsNode(SettingsNode):
+    DESCRIPTION = "Several resolutions, the buckets' sizes, and whether small images are enlarged."
+    NAMES = " ".join(schema(BucketSettings))
+
+
+class NoiseSettingsNode(SettingsNode):
+    DESCRIPTION = "Multires noise, input perturbation, and more ways to weigh timesteps and masks."
+    NAMES = (
+        "multires_noise_iterations multires_noise_discount adaptive_noise_scale input_perturbation debiased_estimation "
+        "scale_v_loss huber_schedule unmasked_weight unmasked_probability normalise_masks"
+    )
 
 
 class LossSettingsNode(SettingsNode):
     DESCRIPTION = "How errors are weighed: Huber, Min-SNR, noise, timesteps, masks and flips."
     NAMES = "loss huber_delta min_snr_gamma zero_terminal_snr noise_offset min_timestep max_timestep masked_loss flip_p"
 
+    @classmethod
+    def special(cls) -> Inputs:
+        tooltip = f"{SETTINGS['min_snr_gamma'].help} -1 takes the default."
+        return {"min_snr_gamma": widget("min_snr_gamma", default=-1, min=-1, step=1, tooltip=tooltip)}
+
+    def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
+        if (gamma := values.get("min_snr_gamma")) is not None:
+            values["min_snr_gamma"] = None if gamma < 0 else str(gamma)  # as text, 0 stays off
+        return super().run(settings, **values)
+
 
 class SampleSettingsNode(SettingsNode):
     DESCRIPTION = "The pictures drawn while training, validation and TensorBoard."
-    NAMES = "samples sample_prompts sample_negative sample_every sample_steps sample_cfg validation_images tensorboard"
+    NAMES = (
+        "samples sample_prompts sample_negative sample_every sample_steps sample_cfg validation_images "
+        "tensorboard sample_every_epochs sampler"
+    )
 
     @classmethod
     def special(cls) -> Inputs:

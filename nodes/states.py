@@ -70,7 +70,7 @@ class LoadState(Node):
         else:
             model, clip, vae = _load_base(job.checkpoint)
             model, clip = ApplyState().run(state, model, clip, strength)
-        return model, clip, vae, job.resolution, job.sample_prompts[0]
+        return model, clip, vae, job.resolution, job.sample_prompts[0].text
 
 
 def _load(path: str, with_vae: bool = False) -> tuple[Any, Any, Any]:

@@ -23,8 +23,9 @@ from ..engine.runs.setup import create_named_run, plan_job
 from ..engine.runs.state import State
 from ..engine.runs.worker import Worker
 from ..engine.settings import TrainSettings
+from ..engine.settings.config import overlaid
 from ..engine.settings.presets import with_samples
-from ..engine.settings.training import DEFAULT_STEPS
+from ..engine.settings.training_groups import DEFAULT_STEPS
 from .display import Meter, showing
 from .images import to_tensor
 from .inputs import CAPTIONS_INPUT, NODE_ID, STATE, TRAIN_SETTINGS, Inputs, Node, widget
@@ -32,6 +33,7 @@ from .wiring import MODEL_FOLDERS, checkpoint_path
 
 _RECOUNTED = "This model counts T5 tokens, unlike the previews. Give it a Token Truncate with the tokenizer t5."
 _MOST_SAMPLES = 32
+_NOT_HANDED_ON = {"preset": "none", "not_honoured": None, "accept_recipe": False}
 _ACTIONS = ("train", "plan", "doctor")
 _ACTION_HELP = "plan only says how much VRAM and time it would take. doctor tries which fast ways work on your GPU."
 
@@ -57,8 +59,13 @@ class TrainStep(Node):
                     list(dict.fromkeys(chain(*map(folder_paths.get_filename_list, MODEL_FOLDERS)))),
                     {"tooltip": "The model to start from."},
                 ),
-                "mode": widget("mode", default="lora", tooltip="Train a small LoRA, or fine-tune the full model."),
-                "steps": widget("steps", default=DEFAULT_STEPS, tooltip="How many steps this node trains."),
+                "mode": widget(
+                    "mode", tooltip="A small LoRA, LoKr or LoHa, or the full model. auto: the recipe's, or lora."
+                ),
+                "steps": widget(
+                    "steps",
+                    tooltip=f"How many steps it trains. 0: as the preset or the settings say, or {DEFAULT_STEPS}.",
+                ),
                 "name": ("STRING", {"default": "tagloom", "tooltip": "The name of the trained file."}),
             },
             "optional": {
@@ -86,9 +93,11 @@ class TrainStep(Node):
             return _only_showing(diagnose())
         name = safe_name(name)
         meter = Meter(node_id)
-        values["model"] = checkpoint_path(checkpoint)
-        earlier = asdict(Run.of(state).settings()) if state else {}
-        wanted = with_samples(TrainSettings.pick(earlier | (settings or {}) | values))
+        own = {key: value for key, value in values.items() if value not in (0, "auto", "none")}
+        earlier = asdict(Run.of(state).settings()) | _NOT_HANDED_ON if state else {}
+        wanted = with_samples(
+            TrainSettings.pick(overlaid(earlier, settings or {}, own, {"model": checkpoint_path(checkpoint)}))
+        )
         job = plan_job(captions, wanted, state, meter.checking)
         if action == "plan":
             _free_gpu()

@@ -13,7 +13,7 @@ from ..engine.settings.tokenizers import DEFAULT_TOKENIZER
 # An input, and not a look at the graph while running: the host's cache must see a change of the model.
 EXPECTED: Any = {"expected_tokenizer": "STRING"}
 MODEL_FOLDERS = ("checkpoints", "diffusion_models")
-_SOURCES = ("TagloomLoadCaptions", "TagloomCaptionsFromImages")
+_SOURCES = ("TagloomLoadCaptions", "TagloomCaptionsFromImages", "TagloomLoadRecipe")
 
 
 def checkpoint_path(name: str) -> str:

@@ -1,7 +1,5 @@
 """A family, an adapter and an optimizer that the engine knows nothing of."""
 
-from typing import ClassVar
-
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -21,7 +19,6 @@ class PaintSpec(FamilySpec):
     title = "Paint"
     model = "made_up:Paint"
     tokenizer = "clip"
-    fine_tune_preset: ClassVar = {"learning_rate": 0.01}
 
     def describe_file(self, path, shapes, metadata):
         if "brush.weight" not in shapes:
@@ -86,13 +83,13 @@ class Paint(Model):
         pixels = noisy.movedim(1, -1) + conditioning["states"][:, None, None]
         return self.denoiser["canvas"](self.denoiser["brush"](pixels).tanh()).movedim(-1, 1)
 
-    def lora_targets(self, text, convolutions=False):
+    def lora_targets(self, text, convolutions=False, every_layer=False):
         return {name: (self.denoiser, name) for name in ("brush", "canvas")}
 
     def metadata(self, lora):
         return {"modelspec.architecture": "paint"}
 
-    def export(self, path, trained, metadata):
+    def export(self, path, trained, metadata, dtype=None):
         save_file(trained["denoiser"], path, metadata)
 
 

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from kit import ROOT, blank_configs, loaded, write, write_blank_model
 
+from tagloom.engine.configs.reading import read_recipe
 from tagloom.engine.dataset.views import typed_caption
 from tagloom.engine.settings import SETTINGS
-from tagloom.engine.settings.config import read_config
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("web/docs/*.md")])
 
@@ -78,7 +78,9 @@ def test_the_yaml_examples_are_read_whole(tmp_path):
             dataset = typed_caption(text, None)
             assert (len(dataset.examples[0].caption.tags), dataset.warnings) == (text.count("  - "), ())
         else:
-            assert len(read_config(write(tmp_path, {"c.yaml": text}) / "c.yaml").keys() & SETTINGS) == text.count("\n")
+            assert len(
+                read_recipe(write(tmp_path, {"c.yaml": text}) / "c.yaml").settings.keys() & SETTINGS
+            ) == text.count("\n")
 
 
 def test_the_python_examples_run_and_agree_with_the_command_line(tagloom, folder):

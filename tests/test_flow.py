@@ -38,6 +38,7 @@ from tagloom.engine.families.checkpoint import Checkpoint
 from tagloom.engine.families.table import family_of, open_model
 from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
+from tagloom.engine.settings.prompts import SamplePrompt
 from tagloom.engine.training.data.batches import tokenize
 from tagloom.engine.training.objectives import make_objective
 from tagloom.engine.training.outputs.samples import draw_samples, starting_noise
@@ -107,7 +108,10 @@ def test_diffusers_loads_our_lora_and_draws_our_picture(tmp_path, data, folders,
     pipeline.load_lora_weights(run.folder, weight_name=run.result.name)
     adapted = [module for module in pipeline.transformer.modules() if hasattr(module, "lora_A")]
     assert 2 * len(adapted) == len(load_file(run.result))
-    pictures = [np.array(picture, int) for picture in draw_samples(trainer.predictor, PROMPTS, run.job().captions)]
+    pictures = [
+        np.array(picture, int)
+        for picture in draw_samples(trainer.predictor, list(map(SamplePrompt, PROMPTS)), run.job().captions)
+    ]
     for ours, prompt, noise in zip(pictures, PROMPTS, noises, strict=True):
         assert np.abs(ours - np.array(their_picture(family, pipeline, prompt, noise))).max() <= 1
     assert np.abs(pictures[0] - before).max() > 3

@@ -15,6 +15,7 @@ from tagloom.engine.demo.model import WEIGHTS, write_model
 from tagloom.engine.demo.recognition import recognise
 from tagloom.engine.demo.shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 from tagloom.engine.runs.run import Run
+from tagloom.engine.settings.prompts import SamplePrompt
 from tagloom.engine.training.outputs.samples import draw_samples
 from tagloom.engine.training.outputs.state import read_details
 from tagloom.engine.training.starting import load
@@ -37,7 +38,9 @@ def hits(job, state=None):
     trainer, counts = load(job, state, Mock())[0], []
     for main, shape in ((demo.CONCEPT, "cross"), ("a circle", "circle")):
         scenes = [Scene(shape, *look) for look in LOOKS]
-        pictures = draw_samples(trainer.predictor, [", ".join([main, *scene.tags]) for scene in scenes], job.captions)
+        pictures = draw_samples(
+            trainer.predictor, [SamplePrompt(", ".join([main, *scene.tags])) for scene in scenes], job.captions
+        )
         counts.append(sum(recognise(picture) == scene for picture, scene in zip(pictures, scenes, strict=True)))
     return counts
 

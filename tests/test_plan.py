@@ -19,7 +19,7 @@ def planned(images, batch_size, seed=0):
     examples = [e._replace(multiply=m) for e, (_, m) in zip(captions.dataset.examples, images, strict=True)]
     captions = replace(captions, dataset=replace(captions.dataset, examples=tuple(examples)))
     framings = [frame(width, 500, 512) for width, _ in images]
-    return captions, framings, Plan(captions, framings, batch_size)
+    return captions, framings, Plan(captions, [framings], batch_size)
 
 
 def listed(batches):

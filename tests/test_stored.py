@@ -13,6 +13,7 @@ from kit import train_here
 from safetensors.torch import load_file
 
 from tagloom.engine.checkpoints.finder import find_checkpoint
+from tagloom.engine.configs.reading import read_recipe
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.demo.model import write_model
 from tagloom.engine.runs.account import Account
@@ -20,7 +21,6 @@ from tagloom.engine.runs.changes import describe_changes
 from tagloom.engine.runs.run import FORMAT, Run
 from tagloom.engine.runs.setup import create_named_run, plan_job
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.settings.config import read_config
 from tagloom.engine.settings.presets import with_samples
 
 
@@ -52,6 +52,6 @@ def test_it_resumes_to_the_same_result(run):
 
 def test_the_same_workflow_finds_it_again(run, monkeypatch):
     monkeypatch.chdir(run.folder.parent)
-    values = read_config(Path("settings.yaml"))
+    values = read_recipe(Path("settings.yaml")).settings
     job = plan_job(CaptionSet.from_settings(values), with_samples(TrainSettings.pick(values)))
     assert create_named_run(run.folder.parent, "run", job, reuse=True) == run

@@ -15,6 +15,7 @@ from tagloom.engine.families.sd.variants import SCHEDULE
 from tagloom.engine.randomness import generator
 from tagloom.engine.runs.account import Account
 from tagloom.engine.runs.run import Run
+from tagloom.engine.settings.prompts import SamplePrompt
 from tagloom.engine.training.data.latents import LatentCache
 from tagloom.engine.training.outputs.samples import draw_samples, starting_noise
 
@@ -25,7 +26,7 @@ WATCHED = {"samples": True, "sample_every": 2, "sample_steps": 2, "save_every": 
 def test_samples_equal_diffusers_pipeline(data, models, family):
     job = make_job(data, models[family], samples=True, sample_steps=4, sample_cfg=3, sample_negative="blurry")
     trainer, _ = ready(job)
-    (ours,) = draw_samples(trainer.predictor, ["a cat, red hat"], job.captions)
+    (ours,) = draw_samples(trainer.predictor, [SamplePrompt("a cat, red hat")], job.captions)
     pipeline = DiffusionPipeline.from_pretrained(models[family])
     pipeline.scheduler = DDIMScheduler.from_config(pipeline.scheduler.config, timestep_spacing="trailing")
     options = {"num_inference_steps": 4, "guidance_scale": 3, "latents": starting_noise(trainer.predictor, 0, 0)}

@@ -29,6 +29,7 @@ from stored_forms import LAYOUTS, half_converted, quantised
 
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.table import open_model
+from tagloom.engine.settings.prompts import SamplePrompt
 from tagloom.engine.training.outputs.samples import draw_samples, starting_noise
 from tagloom.engine.training.starting import load
 
@@ -273,7 +274,7 @@ def test_schnell_draws_as_diffusers_does_with_its_published_settings(photo, flow
     noise = starting_noise(trainer.predictor, 0, 0)
     options = {"height": 128, "width": 128, "num_inference_steps": 3, "guidance_scale": 0, "max_sequence_length": 256}
     (theirs,) = pipeline("a cat", latents=pipeline._pack_latents(noise, *noise.shape), **options).images
-    (ours,) = draw_samples(trainer.predictor, ["a cat"], job.captions)
+    (ours,) = draw_samples(trainer.predictor, [SamplePrompt("a cat")], job.captions)
     assert np.abs(np.array(ours, int) - np.array(theirs, int)).max() <= 1
 
 

@@ -65,7 +65,7 @@ class CaptionsPanel:
 
     def wire(self) -> CaptionCalls:
         form = self._form
-        settings = [*schema(*CAPTION_GROUPS), "model"]
+        settings = [*schema(*CAPTION_GROUPS), "model", "preset"]
         preview = form.call(self.preview, [*settings, "image", "epoch", "shown", "scratch"], "preview chances tried")
         exposure = form.call(self._exposure, settings, "exposure")
         reload = self._editor.wire(preview, exposure)

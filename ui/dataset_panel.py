@@ -44,9 +44,11 @@ class DatasetPanel:
                     "Then see each caption in Captions, and press Start in Train."
                 ))  # fmt: skip
                 with gr.Accordion("Reading files", open=False):
-                    form.settings("skip_bad_files", "caption_encoding", "caption_separator", "keep_sentences")
-                with gr.Accordion("Regularisation images", open=False):
-                    form.settings("regularisation_data", "regularisation_weight")
+                    form.settings(
+                        "skip_bad_files", "caption_encoding", "caption_extension", "caption_separator", "keep_sentences"
+                    )
+                with gr.Accordion("Balance and regularisation images", open=False):
+                    form.settings("balance_folders", "regularisation_data", "regularisation_weight")
 
     def wire(self) -> list[dict[str, Any]]:
         """Returns the calls that show it anew."""

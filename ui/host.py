@@ -33,6 +33,10 @@ class Host:
     def check_model(self, path: str) -> None:
         """Raises unless visitors may use this checkpoint, part or LoRA."""
 
+    def may_read(self, path: Path) -> bool:
+        """Whether visitors may see what this file holds."""
+        return True
+
     def read_dataset(self, settings: DatasetSettings) -> Dataset:
         return read_dataset(settings)
 

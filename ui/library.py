@@ -22,6 +22,7 @@ from ..engine.runs.run import Run
 from ..engine.runs.setup import create_named_run, plan_job
 from ..engine.settings import SETTINGS, TrainSettings, schema
 from ..engine.settings.presets import with_samples
+from ..engine.settings.training_groups import BucketSettings
 from .host import Host
 
 Values = Mapping[str, Any]
@@ -75,6 +76,8 @@ class Library:
             changed = {
                 name: values[name] for name in own if SETTINGS[name].parse(values[name]) != SETTINGS[name].default
             }
+            if changed.get("preset") != "full":  # a real model's preset does not suit it
+                changed.pop("preset", None)
             lengths = {"steps": None} if "epochs" in changed else {}
             values = demo.SETTINGS | {"save_every": 50} | lengths | changed
         return with_samples(TrainSettings.pick({**values, **paths}))
@@ -90,7 +93,14 @@ class Library:
         """The first one after a Load opens every image."""
         captions = self.captions(values)
         settings = self.completed(values)
-        key = (captions.recipe, settings.resolution, settings.global_batch, settings.accumulation, settings.masked_loss)
+        key = (
+            captions.recipe,
+            settings.resolution,
+            settings.global_batch,
+            settings.accumulation,
+            settings.masked_loss,
+            BucketSettings.pick(vars(settings)),
+        )
         with self._checking:  # a second page waits for the first one's result
             if not (checked := self._checked) or checked[0] is not captions.dataset or checked[1] != key:
                 memory = self._pictures.setdefault(settings.masked_loss, {})

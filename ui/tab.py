@@ -76,7 +76,7 @@ def _demo(library: Library) -> dict[str, Any]:
         library.write_demo()
     except (TagloomError, OSError) as error:
         return {"data": "", "report": markup.message(str(error), "error")}
-    return {"data": str(library.host.demo_data), "model": str(library.host.demo_model), "shuffle_tags": True}
+    return {"data": str(library.host.demo_data), "model": str(library.host.demo_model), "shuffle_tags": "on"}
 
 
 def _open(rows: list[int], event: gr.SelectData) -> tuple[Any, Any]:

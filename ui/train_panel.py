@@ -8,12 +8,13 @@ from typing import Any
 
 import gradio as gr
 
+from ..engine.configs.reading import SUFFIXES, read_recipe
 from ..engine.errors import TagloomError
 from ..engine.runs.account import Account
 from ..engine.runs.reports import describe_plan, diagnose
 from ..engine.settings import SETTINGS, TrainSettings, schema
-from ..engine.settings.config import config_text, read_config
-from ..engine.settings.training import TRAIN_GROUPS
+from ..engine.settings.config import config_text
+from ..engine.settings.training_groups import TRAIN_GROUPS, BucketSettings, ImportSettings
 from . import markup
 from .library import MODEL_FILES, PART_FILES, Library, Values
 from .training import Source
@@ -32,6 +33,7 @@ _LENGTH = (
     "resolution",
     "rank",
     "learning_rate",
+    *schema(BucketSettings),
 )
 
 
@@ -49,13 +51,18 @@ class TrainPanel:
                     with gr.Accordion(title, open=False):
                         self._part_lists(*(name for name in schema(group) if name in PART_FILES))
                         form.settings(*(name for name in schema(group) if name not in form.widgets))
-                with gr.Accordion("Settings file", open=False):
-                    gr.HTML(markup.message("The same YAML as for tagloom train --config."))
+                with gr.Accordion("Settings file or recipe", open=False):
+                    gr.HTML(
+                        markup.message(
+                            "Tagloom's YAML, a recipe of kohya, OneTrainer or ai-toolkit, or a trained LoRA."
+                        )
+                    )
                     with gr.Row():
                         form.add("export", gr.Button, "Save settings")
-                        form.add("import", gr.UploadButton, "Load settings", file_types=[".yaml", ".yml"])
+                        form.add("import", gr.UploadButton, "Load settings", file_types=list(SUFFIXES))
                     form.add("file", gr.File, label="Click to download", visible=False, interactive=False)
                     form.add("filed", gr.HTML)
+                    form.settings(*schema(ImportSettings))
             with gr.Column(scale=3):
                 form.add("length", gr.HTML)
                 with gr.Row():
@@ -215,11 +222,15 @@ class TrainPanel:
 
     def _import(self, values: Values) -> dict[str, Any]:
         try:
-            stored = read_config(Path(str(getattr(values["import"], "name", values["import"]))))
+            imported = read_recipe(Path(str(getattr(values["import"], "name", values["import"]))), self._host.may_read)
         except TagloomError as error:
             return {"filed": markup.message(str(error.problem._replace(file="The settings file")), "error")}
+        stored = imported.values()
         answer = {name: shown(name, stored.get(name, setting.default)) for name, setting in SETTINGS.items()}
         listed = {path: name for name, path in (self._host.checkpoints() | self._host.part_files()).items()}
         answer |= {name: listed.get(answer[name], answer[name]) for name in MODEL_FILES}
         kept = {name: gr.update() for name in ("data", "model") if not stored.get(name)}
-        return answer | kept | {"filed": markup.message("The settings are loaded.", "done")}
+        words = markup.message("The settings are loaded.", "done")
+        if imported.not_honoured:
+            words += markup.message(imported.verdict(), "warning")
+        return answer | kept | {"filed": words}

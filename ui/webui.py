@@ -51,6 +51,9 @@ class Webui(Host):
         if not _is_within(typed_path(path), [typed_path(self.models_folder(whole_models=False))]):
             raise TagloomError(f"{_SHARED}, so pick models from the lists, and a LoRA from its LoRA folder.")
 
+    def may_read(self, path: Path) -> bool:
+        return not _is_shared() or _is_within(path, self._allowed_folders())
+
     def read_dataset(self, settings: DatasetSettings) -> Dataset:
         if not _is_shared():
             return super().read_dataset(settings)
@@ -72,10 +75,13 @@ class Webui(Host):
         with call_queue.queue_lock, making_room():  # Generate waits meanwhile
             yield
 
+    def _allowed_folders(self) -> list[Path]:
+        listed = os.environ.get("TAGLOOM_DATASETS", "").split(os.pathsep)
+        return [*(typed_path(entry) for entry in listed if entry), self.demo_data]
+
     def _check_allowed(self, paths: Iterable[Path]) -> None:
         """--listen adds no login, so without this any visitor could read this machine's pictures."""
-        roots = [typed_path(entry) for entry in os.environ.get("TAGLOOM_DATASETS", "").split(os.pathsep) if entry]
-        if not all(_is_within(path, [*roots, self.demo_data]) for path in paths):
+        if not all(map(self.may_read, paths)):
             raise TagloomError(
                 f"{_SHARED}, so Tagloom reads only the folders that its owner lists in the environment variable "
                 "TAGLOOM_DATASETS."

@@ -5,6 +5,7 @@ import { app } from "../../scripts/app.js";
 const PANELS = {
   TagloomLoadCaptions: [70, "The check's summary appears here."],
   TagloomCaptionsFromImages: [70, "The check's summary appears here."],
+  TagloomLoadRecipe: [160, "Run the workflow to see how the recipe is read."],
   TagloomPreviewCaptions: [260, "Run the workflow to see the captions."],
   TagloomTagExposure: [260, "Run the workflow to see the chart."],
   TagloomTrainStep: [70, "The report on the training appears here."],
@@ -48,6 +49,11 @@ const extension = {
   init() {
     const href = new URL("chips.css", import.meta.url);
     document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
+  },
+  loadedGraphNode(node) {
+    // Older workflows hold true or false where there is now a list.
+    const choice = node.comfyClass === "TagloomTrainSettings" && node.widgets.find(({ name }) => name === "train_text_encoder");
+    if (typeof choice?.value === "boolean") choice.value = choice.value ? "on" : "off";
   },
   nodeCreated(node) {
     if (!Object.hasOwn(PANELS, node.comfyClass ?? "")) return;

@@ -6,16 +6,19 @@ from ..captions.limit import Limit
 from ..captions.recipe import Recipe
 from ..errors import TagloomError
 from ..families.checkpoint import Checkpoint
-from ..families.table import FAMILIES, family_of
+from ..families.table import family_of, foreign_settings
 from ..settings import SETTINGS, TrainSettings
 
 
 def check_settings(checkpoint: Checkpoint, settings: TrainSettings) -> None:
     """Refuses those that this model would ignore."""
     family = family_of(checkpoint)
-    for name in (name for other in FAMILIES.values() for name in other.takes):
-        if name not in family.takes and getattr(settings, name) not in (SETTINGS[name].default, False):
+    for name in foreign_settings(family):
+        if getattr(settings, name) not in (SETTINGS[name].default, False):
             raise TagloomError(f"{name} does not apply to {family.name} models", "Leave it at its default.")
+    step = family.side_step
+    if any(side % step for side in (*settings.other_resolutions, *settings.only_size, settings.bucket_step or step)):
+        raise TagloomError(f"{family.title} takes multiples of {step} in more_resolutions, fixed_size and bucket_step.")
     family.check_settings(checkpoint, settings)
 
 

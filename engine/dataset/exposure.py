@@ -1,6 +1,7 @@
 """How often each tag reaches the model, counted over the very draws that training uses."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 from ..captions.draft import Draft, Role, TagStatus
 from ..captions.lexicon import Ints
 from ..captions.recipe import Recipe
-from ..errors import TagloomError
+from ..files import write_new
 from .caption_set import CaptionSet
 
 RARELY = 0.5
@@ -178,12 +179,9 @@ def exposure_verdict(exposure: Exposure) -> Iterator[str]:
 
 
 def write_csv(exposure: Exposure, path: Path) -> None:
-    try:
-        with path.open("x", encoding="utf-8-sig", newline="") as file:  # without the mark, Excel misreads UTF-8
-            rows = (tag._replace(tag=_as_text(tag.tag)) for tag in exposure.tags)
-            csv.writer(file).writerows([TagExposure._fields, *rows])
-    except FileExistsError:
-        raise TagloomError("already exists, and nothing is overwritten", "Pick another name.", path) from None
+    table = io.StringIO()
+    csv.writer(table).writerows([TagExposure._fields, *(tag._replace(tag=_as_text(tag.tag)) for tag in exposure.tags)])
+    write_new(path, table.getvalue(), "utf-8-sig")  # without the mark, Excel misreads UTF-8
 
 
 def _as_text(tag: str) -> str:

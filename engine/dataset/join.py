@@ -1,6 +1,8 @@
 """Making one dataset of two."""
 
 import os
+import posixpath
+from collections import Counter
 from dataclasses import replace
 
 from .dataset import Dataset, Example
@@ -36,3 +38,19 @@ def balanced(examples: list[Example]) -> list[Example]:
     others, regular = (sum(e.multiply for e in examples if e.caption.regularises == kind) for kind in (False, True))
     scale = others / regular if others and regular else 1
     return [e._replace(multiply=round(e.multiply * scale, 9)) if e.caption.regularises else e for e in examples]
+
+
+def with_even_folders(dataset: Dataset) -> Dataset:
+    """Each folder is drawn as often as the largest. Regularisation images follow the new total."""
+    totals: Counter[str] = Counter()
+    for example in dataset.examples:
+        if not example.caption.regularises:
+            totals[posixpath.dirname(example.name)] += example.multiply  # type: ignore[assignment]
+    most = max(totals.values(), default=0)
+    examples = []
+    for example in dataset.examples:
+        if example.multiply and not example.caption.regularises:
+            scale = most / totals[posixpath.dirname(example.name)]
+            example = example._replace(multiply=round(example.multiply * scale, 9))
+        examples.append(example)
+    return replace(dataset, examples=tuple(balanced(examples)))

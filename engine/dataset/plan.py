@@ -1,29 +1,50 @@
 """Which images each batch holds. The plan follows from the seed, so resuming needs only a step number."""
 
+import threading
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import count
 
 import numpy as np
 
+from ..captions.lexicon import Ints
 from ..randomness import derive
 from .caption_set import CaptionSet, Picks
 from .images.buckets import Framing
 
 
 class Plan:
-    def __init__(self, captions: CaptionSet, framings: Sequence[Framing], batch_size: int) -> None:
+    def __init__(self, captions: CaptionSet, framings: Sequence[Sequence[Framing]], batch_size: int) -> None:
+        """`framings` holds each example's, for each resolution."""
+        self.framings = framings
         self._captions = captions
         self._batch_size = batch_size
         buckets: dict[object, int] = {}
-        kinds = ((f.width, f.height, e.batch_id) for f, e in zip(framings, captions.dataset.examples, strict=True))
-        self._buckets = np.array([buckets.setdefault(kind, len(buckets)) for kind in kinds])
-        self._alike = not (captions.multiplies % 1).any()  # every epoch has the same length
+        rows = []
+        for own in framings:
+            kinds = ((f.width, f.height, e.batch_id) for f, e in zip(own, captions.dataset.examples, strict=True))
+            rows.append([buckets.setdefault(kind, len(buckets)) for kind in kinds])
+        self._buckets = np.array(rows, np.int64)
+        fills_alike = len(framings) == 1 or batch_size == 1
+        self._alike = fills_alike and not (captions.multiplies % 1).any()  # every epoch has the same length
+        self._starts = [0]  # of the epochs that were counted, in batches
+        self._counting = threading.Lock()
+
+    def framings_of(self, picks: Picks) -> list[Framing]:
+        return [self.framings[turn][row] for turn, row in zip(self._turns(picks), picks.rows, strict=True)]
+
+    def _turns(self, picks: Picks) -> Ints:
+        """An image's draws go round the resolutions."""
+        return (picks.epoch + picks.repeats + picks.rows) % len(self.framings)
+
+    def _buckets_of(self, picks: Picks) -> Ints:
+        return self._buckets[self._turns(picks), picks.rows]
 
     def epoch(self, epoch: int, first: int = 0) -> Iterator[Picks]:
         """The epoch's batches from the `first` on. A bucket's last batch may be short."""
         picks = self._captions.picks(epoch)
         keys = self._captions.keys(picks)
-        buckets = self._buckets[picks.rows]
+        buckets = self._buckets_of(picks)
         order = np.lexsort((derive(keys, "batch"), buckets))
         sorted_buckets = buckets[order]
         place = np.arange(len(order)) - np.searchsorted(sorted_buckets, sorted_buckets)
@@ -33,7 +54,7 @@ class Plan:
             yield picks.take(order[starts[batch] : ends[batch]])
 
     def batches_in(self, epoch: int) -> int:
-        sizes = np.bincount(self._buckets[self._captions.picks(epoch).rows])
+        sizes = np.bincount(self._buckets_of(self._captions.picks(epoch)))
         return int((-(-sizes // self._batch_size)).sum())
 
     def batches_for(self, epochs: int) -> int:
@@ -41,13 +62,13 @@ class Plan:
 
     def locate(self, done: int) -> tuple[int, int]:
         """The epoch and batch that come after `done` batches."""
+        with self._counting:  # batches are prepared in another thread
+            while self._starts[-1] <= done and not (self._alike and self._starts[1:]):
+                self._starts.append(self._starts[-1] + self.batches_in(len(self._starts) - 1))
         if self._alike:
-            return divmod(done, self.batches_in(0))
-        epoch = 0
-        while done >= (length := self.batches_in(epoch)):
-            done = done - length
-            epoch = epoch + 1
-        return epoch, done
+            return divmod(done, self._starts[1])
+        epoch = bisect_right(self._starts, done) - 1
+        return epoch, done - self._starts[epoch]
 
     def batches(self, done: int) -> Iterator[Picks]:
         """Every batch after `done` batches, without end."""

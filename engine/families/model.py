@@ -1,7 +1,7 @@
 """What training needs from a model family. The loop sees a model only through this."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,7 +17,7 @@ from ..weights.key_map import MissingWeight, read_mapped
 from ..weights.listing import Weights
 from ..weights.places import Place
 from .checkpoint import Checkpoint, Config
-from .parts.layers import Compiler, Fused, uncompiled
+from .parts.layers import Compiler, Fused, fuse, uncompiled
 
 Conditioning = dict[str, Tensor]
 Targets = dict[str, tuple[nn.Module, str]]  # for each name in a LoRA file, the network and path of its layer
@@ -74,7 +74,7 @@ class Model(ABC):
         """`geometry` is [batch, 6]: the image's height and width, the crop's top and left, the bucket's size."""
 
     @abstractmethod
-    def lora_targets(self, text: bool, convolutions: bool = False) -> Targets:
+    def lora_targets(self, text: bool, convolutions: bool = False, every_layer: bool = False) -> Targets:
         """It is asked before any projections are fused."""
 
     @abstractmethod
@@ -82,7 +82,13 @@ class Model(ABC):
         """What tells hosts which family a file belongs to."""
 
     @abstractmethod
-    def export(self, path: Path, trained: dict[str, dict[str, Tensor]], metadata: dict[str, str]) -> None:
+    def export(
+        self,
+        path: Path,
+        trained: dict[str, dict[str, Tensor]],
+        metadata: dict[str, str],
+        dtype: torch.dtype | None = None,
+    ) -> None:
         """Write a file that the hosts load. `trained` holds the weights of "denoiser" and of any text encoder."""
 
     def stand_in_text(self, tokens: Tensor) -> Conditioning:
@@ -93,9 +99,21 @@ class Model(ABC):
         """What runs that block. `compiler` is for the functions that are worth compiling."""
         return partial(compiler(type(block).forward), block)
 
-    def fuse_projections(self) -> Fused:
-        """Merge layers that read the same input. After it the denoiser can be adapted, but not exported."""
+    def norm_targets(self) -> Targets:
+        """The normalisation layers that can be adapted."""
         return {}
+
+    def shared_inputs(self) -> Iterator[tuple[str, Sequence[str]]]:
+        """The paths of modules, each with the names of its layers that read the same input."""
+        return iter(())
+
+    def fuse_projections(self, adapted: Container[str] | None = None) -> Fused:
+        """Merge such layers where all are `adapted`. After it the denoiser can be adapted, but not exported."""
+        fused: Fused = {}
+        for path, names in list(self.shared_inputs()):
+            if adapted is None or all(f"{path}.{name}" in adapted for name in names):
+                fused |= fuse(self.denoiser, path, names)
+        return fused
 
     def share_work(self, allowed: bool) -> None:  # noqa: B027
         """Do once, ahead of the blocks, what all of them would do alike. It needs their weights on the card."""

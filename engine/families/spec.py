@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ..settings import TrainSettings
-from ..settings.presets import complete
+from ..settings.presets import Presets, complete
 from ..settings.tokenizers import TOKEN_LIMITS
 from ..weights.listing import Shapes, Weights
 from .checkpoint import Checkpoint, Config
@@ -22,7 +22,8 @@ class FamilySpec(ABC):
     blank: str  # the module that makes one with random weights, with `blank_configs` and `write_blank_model`
     tokenizer: str  # that captions are counted and cut with
     takes: tuple[str, ...] = ()  # among the settings that only some families use
-    fine_tune_preset: Mapping[str, Any]
+    presets = Presets()
+    side_step = 8  # pixels that the sides of its images are multiples of
     demo_resolution: int | None = None  # where the tiny model's own will not do
     is_whole = False  # its model files hold the text encoders and the VAE too
     host_clip_type = "STABLE_DIFFUSION"  # in ComfyUI's CLIPType
@@ -59,7 +60,7 @@ class FamilySpec(ABC):
         return checkpoint
 
     def complete(self, settings: TrainSettings, resolution: int) -> TrainSettings:
-        return complete(settings, resolution, self.fine_tune_preset)
+        return complete(settings, resolution, self.presets)
 
     def model_class(self) -> Any:
         return resolve_name(self.model)

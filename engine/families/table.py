@@ -30,3 +30,8 @@ def family_of(checkpoint: Checkpoint) -> FamilySpec:
 def open_model(checkpoint: Checkpoint, settings: TrainSettings) -> Any:
     """Its `Model`, without weights. This imports torch."""
     return family_of(checkpoint).model_class()(checkpoint, settings)
+
+
+def foreign_settings(family: FamilySpec) -> list[str]:
+    """Those that only other families take."""
+    return [name for other in FAMILIES.values() for name in other.takes if name not in family.takes]

@@ -13,6 +13,7 @@ from ..dataset.plan import Plan
 from ..dataset.trained_tags import count_trained_tags
 from ..families.checkpoint import Checkpoint
 from ..settings import TrainSettings
+from ..settings.prompts import SamplePrompt
 from .state import State
 
 
@@ -30,9 +31,7 @@ class Job:
 
     @cached_property
     def check(self) -> Check:
-        return Check(
-            self.captions, self.pictures, self.resolution, self.settings.global_batch, self.settings.accumulation
-        )
+        return Check.sized(self.captions, self.pictures, self.settings)
 
     @property
     def resolution(self) -> int:
@@ -60,11 +59,13 @@ class Job:
         return [self.settings.flip_p if e.flip_p is None else e.flip_p for e in self.captions.dataset.examples]
 
     @cached_property
-    def sample_prompts(self) -> list[str]:
+    def sample_prompts(self) -> list[SamplePrompt]:
         if self.settings.prompts:
             return self.settings.prompts
         first = min(self.captions.dataset.examples, key=lambda e: (e.caption.regularises, not e.multiply))
-        return [next(self.captions.only([first._replace(multiply=1)]).without_dropout().preview()).caption]
+        return [
+            SamplePrompt(next(self.captions.only([first._replace(multiply=1)]).without_dropout().preview()).caption)
+        ]
 
     @cached_property
     def trained_tags(self) -> Counter[str]:

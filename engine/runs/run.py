@@ -16,9 +16,9 @@ from ..dataset.dataset import Dataset, Example
 from ..dataset.images.loading import Picture, file_digest
 from ..errors import TagloomError
 from ..families.checkpoint import Checkpoint
-from ..families.table import family_of
 from ..files import publishing
 from ..settings import TrainSettings
+from ..settings.presets import complete
 from ..weights.header import read_header
 from .job import Job
 from .state import State
@@ -184,8 +184,8 @@ class Run:
         return Checkpoint(**self.header()["checkpoint"])
 
     def settings(self) -> TrainSettings:
-        checkpoint = self.checkpoint()
-        return family_of(checkpoint).complete(TrainSettings.pick(self.header()["settings"]), checkpoint.resolution)
+        """Its preset's values were stored when it began. Today's do not reach it."""
+        return complete(TrainSettings.pick(self.header()["settings"]), self.checkpoint().resolution, None)
 
     def holds(self, job: Job) -> bool:
         """Whether this is a run of that very job."""

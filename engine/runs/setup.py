@@ -21,6 +21,8 @@ from ..files import numbered, typed_path
 from ..processes import other_python
 from ..randomness import text_key
 from ..settings import TrainSettings
+from ..settings.presets import with_saves
+from ..settings.prompts import check_prompts
 from ..settings.unused import refuse_unused, unused
 from ..weights.lora_file import read_lora_shape
 from .job import Job
@@ -30,7 +32,8 @@ from .state import State
 # A state holds weights and moments of one shape, on one base model.
 _FIXED_IN_A_CHAIN = (
     *("mode", "rank", "alpha", "conv_rank", "dora", "train_text_encoder", "clip_skip", "prediction"),
-    *("optimizer", "fused_backward", "ema_decay"),
+    *("optimizer", "fused_backward", "ema_decay", "optimizer_args"),
+    *("conv_alpha", "layers", "layer_filter", "train_norms", "lokr_factor", "lokr_full_matrix", "lokr_decompose_both"),
 )
 
 
@@ -38,7 +41,10 @@ def plan_job(
     captions: CaptionSet, settings: TrainSettings, start: State | None = None, counter: Counter | None = None
 ) -> Job:
     """With `start`, `steps` and `epochs` count from that state on."""
+    _check_accepted(settings)
     _check_libraries(settings)
+    if not start or settings.sample_prompts != Run.of(start).settings().sample_prompts:
+        check_prompts(settings.sample_prompts or "")
     checkpoint = with_part_files(find_checkpoint(settings.model), settings)
     check_settings(checkpoint, settings)
     if start:  # its weights decide which layers are adapted
@@ -53,7 +59,26 @@ def plan_job(
     dataset = _hold_out(dataset.accepted(), pictures, settings.validation_images)
     job = Job(settings, checkpoint, digest, replace(captions, dataset=dataset), pictures, 0, start)
     _check_captions(job.captions, pictures, settings)
-    return ending_at(job, job.first_step + job.check.steps(settings))
+    steps = job.check.steps(settings)
+    return ending_at(replace(job, settings=_in_steps(job, steps)), job.first_step + steps)
+
+
+def _check_accepted(settings: TrainSettings) -> None:
+    if settings.not_honoured and not settings.accept_recipe:
+        cause = f"Tagloom cannot follow these keys of the recipe, so its result would differ: {settings.not_honoured}"
+        raise TagloomError(cause, "To train without them, turn on accept_recipe.")
+
+
+def _in_steps(job: Job, steps: int) -> TrainSettings:
+    """With what was given in shares and epochs counted in steps. An extension then leaves it as it is."""
+    settings = with_saves(job.settings, steps)
+    if settings.warmup_share:
+        warmup = round(settings.warmup_share * (settings.total_steps or steps))
+        settings = replace(settings, warmup_steps=Run.of(job.start).settings().warmup_steps if job.start else warmup)
+    if settings.text_encoder_epochs:
+        last = job.check.steps_for(settings.text_encoder_epochs)
+        settings = replace(settings, text_encoder_steps=max(1, min(last, settings.text_encoder_steps or last)))
+    return settings
 
 
 def _check_captions(captions: CaptionSet, pictures: tuple[Picture, ...], settings: TrainSettings) -> None:
@@ -125,7 +150,7 @@ def ending_at(job: Job, last_step: int) -> Job:
         return replace(job, last_step=last_step)
     if (total := job.settings.total_steps or last_step) < last_step:
         raise TagloomError(
-            f"The {job.settings.schedule} schedule reaches a learning rate of 0 at step {total}, before {last_step}",
+            f"The {job.settings.schedule} schedule ends at step {total}, before {last_step}",
             "Start anew with a higher total_steps or the constant schedule, perhaps from the result.",
         )
     return replace(job, settings=replace(job.settings, total_steps=total), last_step=last_step)

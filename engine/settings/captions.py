@@ -1,11 +1,14 @@
 """The settings of datasets and of the recipe's steps."""
 
 import codecs
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ..errors import TagloomError
 from ..files import DEFAULT_ENCODING
-from .definition import Group, setting
+from .definition import G, Group, schema, setting
 from .tokenizers import DEFAULT_TOKENIZER, T5_TOKENS, TOKEN_LIMITS
 
 
@@ -24,9 +27,17 @@ class DatasetSettings(Group):
     )
     regularisation_weight: float = setting(1.0, "How much a regularisation image counts.", 0, 1000)
     keep_sentences: bool = setting(True, "Keep sentences whole and in place. Turned off, every comma separates tags.")
+    caption_extension: str | None = setting(None, "The ending of a folder's caption files. Default: .txt or .caption.")
+    balance_folders: bool = setting(False, "Repeat the images of small folders, so that each folder is seen as often.")
+
+    @property
+    def caption_suffixes(self) -> tuple[str, ...]:
+        return suffixes_of(self.caption_extension)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not re.fullmatch(r"[\w.-]{0,40}", (self.caption_extension or "").strip()):
+            raise TagloomError("caption_extension takes only the ending of a file's name, such as .tags")
         try:
             b"a".decode(self.caption_encoding, "replace")
         except (LookupError, ValueError):
@@ -34,6 +45,13 @@ class DatasetSettings(Group):
                 f"caption_encoding cannot be '{self.caption_encoding}'. Use a name such as gbk or shift_jis."
             ) from None
         object.__setattr__(self, "caption_encoding", codecs.lookup(self.caption_encoding).name)
+
+
+def suffixes_of(extension: str | None) -> tuple[str, ...]:
+    """Of caption files, for an extension such as txt, .tags or _tags.txt."""
+    if not (ending := (extension or "").strip().lower()):
+        return (".txt", ".caption")
+    return tuple(dict.fromkeys([ending if "." in ending else f".{ending}", ending, "." + ending.lstrip(".")]))
 
 
 @dataclass(frozen=True)
@@ -68,9 +86,20 @@ class CaptionDropoutSettings(Group):
 
 @dataclass(frozen=True)
 class ShuffleSettings(Group):
-    shuffle_tags: bool = setting(False, "Put the tags in a new random order in every epoch.")
+    shuffle_tags: bool = setting(None, "Put the tags in a new random order in every epoch. Default: on in a preset.")
     keep_tags: int = setting(0, "How many tags after the main prompt stay in place.", 0, 2000)
     weighted_shuffle: bool = setting(True, "Order the tags of YAML captions by weight, anew in every epoch.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "shuffle_tags", bool(self.shuffle_tags))
+
+    @classmethod
+    def pick(cls: type[G], values: Mapping[str, Any]) -> G:
+        is_open = schema(ShuffleSettings)["shuffle_tags"].parse(values.get("shuffle_tags")) is None
+        if is_open and values.get("preset", "none") != "none":
+            values = {**values, "shuffle_tags": True}
+        return super().pick(values)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 import yaml
 
 from ..errors import suggestion
-from ..files import read_text
 from ..yaml_text import Node, YamlFile, tidy
 from . import SETTINGS, Setting
 
@@ -27,8 +26,8 @@ def config_text(values: Mapping[str, Any]) -> str:
     return yaml.safe_dump(changed, sort_keys=False, allow_unicode=True, width=10**6) if changed else ""
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    file = YamlFile(str(path), tidy(read_text(path)))
+def parse_config(path: Path, text: str) -> dict[str, Any]:
+    file = YamlFile(str(path), tidy(text))
     values = {}
     for key, node in file.mapping().items():
         name = key.lower().replace("-", "_")
@@ -48,3 +47,13 @@ def _as_lines(file: YamlFile, key: str, node: Node) -> str:
         link = " -> " if "rename" in key else ": "
         return "\n".join(name + link + file.scalar(key, item) for name, item in node.value.items())
     return node.value
+
+
+def overlaid(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Later ones win. `steps` and `epochs` both say how long, so either replaces both of an earlier layer."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        if layer.get("steps") or layer.get("epochs"):
+            values = {name: value for name, value in values.items() if name not in ("steps", "epochs")}
+        values |= layer
+    return values

@@ -10,7 +10,7 @@ from ..errors import TagloomError
 
 _SPELLINGS = {
     word: spelling
-    for spelling in ("LoRA", "DoRA", "EMA", "SNR", "CFG", "CUDA", "LR", "TensorBoard")
+    for spelling in ("LoRA", "DoRA", "EMA", "SNR", "CFG", "CUDA", "LR", "LoKr", "TensorBoard")
     for word in (spelling.lower(), spelling.capitalize())
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
@@ -61,7 +61,9 @@ class Setting:
         if not (math.isfinite(number) and self.low <= number <= self.high) or (whole and number % 1):
             span = f"from {self.low} to {self.high}" if self.high < math.inf else f"of {self.low} or more"
             raise self._refusal(text, f"a {'whole ' if whole else ''}number {span}")
-        return int(number) if whole else number
+        if whole:
+            return int(decimal) if decimal.isdecimal() else int(number)  # a float cannot hold every seed
+        return number
 
     def _refusal(self, text: str, expected: str) -> TagloomError:
         return TagloomError(f"{self.name} cannot be '{text[:40]}'", f"Use {expected}.")

@@ -1,6 +1,7 @@
 """What a pass through the model takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ class Batch(NamedTuple):
     geometry: Tensor  # [batch, 6]
     tokens: Tensor  # [batch, rows, token]
     text: Conditioning  # empty unless the tokens were encoded ahead
+    # Where the settings ask for them: "perturbation", like the noise, and "dropout_keys", [batch].
+    extras: Mapping[str, Tensor] = MappingProxyType({})
 
     @property
     def shape(self) -> Shape:
@@ -28,10 +31,11 @@ class Batch(NamedTuple):
         return images, height, width
 
     def tensors(self) -> list[Tensor]:
-        return [*self[:-1], *self.text.values()]
+        return [*self[:-2], *self.text.values(), *self.extras.values()]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch._make([*map(change, self[:-1]), {name: change(tensor) for name, tensor in self.text.items()}])
+        named = ({name: change(tensor) for name, tensor in tensors.items()} for tensors in (self.text, self.extras))
+        return Batch._make([*map(change, self[:-2]), *named])
 
     def to(self, device: torch.device) -> "Batch":
         # Only CUDA copies from pinned memory, where not waiting is safe.
@@ -50,9 +54,10 @@ class Batch(NamedTuple):
         images, height, width = shape
         generator = torch.Generator().manual_seed(0)
         latents, noise = torch.randn(2, images, self.latents.shape[1], height, width, generator=generator)
-        return self.map(lambda tensor: tensor[:1].repeat_interleave(images, 0))._replace(
-            latents=latents, noise=noise, weights=torch.full((images, 1, height, width), 1 / images)
-        )
+        alike = self.map(lambda tensor: tensor[:1].repeat_interleave(images, 0))
+        extras = {name: 0.1 * latents if name == "perturbation" else tensor for name, tensor in alike.extras.items()}
+        weights = torch.full((images, 1, height, width), 1 / images)
+        return alike._replace(latents=latents, noise=noise, weights=weights, extras=extras)
 
 
 def part_sizes(images: int, most: int) -> list[int]:

@@ -3,10 +3,16 @@
 import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from diffusers import DDIMScheduler, DDPMScheduler
+from diffusers import (
+    DDIMScheduler,
+    DDPMScheduler,
+    DPMSolverMultistepScheduler,
+    EulerAncestralDiscreteScheduler,
+    EulerDiscreteScheduler,
+)
 from torch import Tensor
 
 from ..errors import TagloomError
@@ -14,6 +20,13 @@ from ..families.checkpoint import Config
 from ..settings import TrainSettings
 
 Predict = Callable[[Tensor, Tensor], Tensor]  # from latents and a time
+_HIGHEST_SNR = 1000  # as in kohya
+_SAMPLERS: dict[str, tuple[Any, Config]] = {
+    "ddim": (DDIMScheduler, {"clip_sample": False}),
+    "euler": (EulerDiscreteScheduler, {}),
+    "euler_a": (EulerAncestralDiscreteScheduler, {}),
+    "dpmpp_2m": (DPMSolverMultistepScheduler, {}),
+}
 
 
 class NoisedBatch(NamedTuple):
@@ -21,11 +34,15 @@ class NoisedBatch(NamedTuple):
     time: Tensor  # as the model takes it
     target: Tensor
     weights: Tensor  # [batch], of each image's loss
+    progress: Tensor  # [batch], from 0 for a clean image to 1 for pure noise
+    noise_ratio: Tensor  # [batch]: the noise's share over the image's
 
 
 class Objective(Protocol):
-    def add_noise(self, latents: Tensor, noise: Tensor, quantiles: Tensor) -> NoisedBatch:
-        """`quantiles` are uniform in 0..1, one for each image."""
+    def add_noise(
+        self, latents: Tensor, noise: Tensor, quantiles: Tensor, perturbation: Tensor | None = None
+    ) -> NoisedBatch:
+        """`quantiles` are uniform in 0..1, one for each image. `perturbation` is noise that the target lacks."""
 
     def denoise(self, predict: Predict, noise: Tensor, steps: int) -> Iterator[Tensor]:
         """The latents after each step."""
@@ -41,23 +58,41 @@ class Epsilon:
         self._noise = (1 - alphas).sqrt()
         self._low = settings.min_timestep * len(alphas) // 1000
         self._high = settings.max_timestep * len(alphas) // 1000
-        gamma = settings.min_snr_gamma
-        self._weights = self._min_snr(alphas / (1 - alphas), gamma) if gamma else torch.ones_like(alphas)
+        self._sampler = settings.sampler or "ddim"
+        snr = alphas / (1 - alphas)
+        self._weights = torch.ones_like(alphas)
+        if settings.min_snr_gamma:
+            self._weights *= self._min_snr(snr, settings.min_snr_gamma)
+        snr = snr.clamp(max=_HIGHEST_SNR)
+        if settings.scale_v_loss:
+            self._weights *= snr / (snr + 1)
+        if settings.debiased_estimation:
+            self._weights *= self._debiased(snr)
 
-    def add_noise(self, latents: Tensor, noise: Tensor, quantiles: Tensor) -> NoisedBatch:
+    def add_noise(
+        self, latents: Tensor, noise: Tensor, quantiles: Tensor, perturbation: Tensor | None = None
+    ) -> NoisedBatch:
         time = (self._low + (quantiles * (self._high - self._low)).long()).clamp(max=self._high - 1)
         alpha = self._signal[time].view(-1, 1, 1, 1)
         sigma = self._noise[time].view(-1, 1, 1, 1)
+        noisy = alpha * latents + sigma * _perturbed(noise, perturbation)
         target = self._target(latents, noise, alpha, sigma)
-        return NoisedBatch(alpha * latents + sigma * noise, time, target, self._weights[time])
+        return NoisedBatch(noisy, time, target, self._weights[time], time / len(self._noise), (sigma / alpha).flatten())
 
     def denoise(self, predict: Predict, noise: Tensor, steps: int) -> Iterator[Tensor]:
-        sampler = DDIMScheduler(**self._schedule, clip_sample=False, timestep_spacing="trailing")
-        latents = noise
+        kind, options = _SAMPLERS[self._sampler]
+        sampler = kind.from_config(self._schedule | options, timestep_spacing="trailing")
         sampler.set_timesteps(steps)
+        latents = noise * sampler.init_noise_sigma
+        generator = torch.Generator().manual_seed(0)  # for ancestral samplers
         for time in sampler.timesteps:
-            latents = sampler.step(predict(latents, time.to(noise.device)), time, latents).prev_sample
+            predicted = predict(sampler.scale_model_input(latents, time), time.to(noise.device))
+            latents = sampler.step(predicted, time, latents, generator=generator).prev_sample
             yield latents
+
+    def _debiased(self, snr: Tensor) -> Tensor:
+        """Yu et al., 2023."""
+        return snr.rsqrt()
 
     def _target(self, latents: Tensor, noise: Tensor, alpha: Tensor, sigma: Tensor) -> Tensor:
         return noise
@@ -73,6 +108,9 @@ class Velocity(Epsilon):
     def _target(self, latents: Tensor, noise: Tensor, alpha: Tensor, sigma: Tensor) -> Tensor:
         return alpha * noise - sigma * latents
 
+    def _debiased(self, snr: Tensor) -> Tensor:
+        return 1 / (snr + 1)
+
     def _min_snr(self, snr: Tensor, gamma: float) -> Tensor:
         return snr.clamp(max=gamma) / (snr + 1)
 
@@ -84,13 +122,16 @@ class Flow:
         self._schedule = schedule
         self._settings = settings
 
-    def add_noise(self, latents: Tensor, noise: Tensor, quantiles: Tensor) -> NoisedBatch:
+    def add_noise(
+        self, latents: Tensor, noise: Tensor, quantiles: Tensor, perturbation: Tensor | None = None
+    ) -> NoisedBatch:
         settings = self._settings
         if settings.timestep_sampling != "uniform":  # logit-normal
-            quantiles = torch.sigmoid(math.sqrt(2) * torch.erfinv(2 * quantiles - 1))
+            quantiles = torch.sigmoid(settings.sigmoid_scale * math.sqrt(2) * torch.erfinv(2 * quantiles - 1))
         shifted = _shifted(quantiles, settings.timestep_shift or self._schedule["training_shift"], latents)
         time = (settings.min_timestep + shifted * (settings.max_timestep - settings.min_timestep)) / 1000
-        return NoisedBatch(latents.lerp(noise, time.view(-1, 1, 1, 1)), time, noise - latents, torch.ones_like(time))
+        noisy = latents.lerp(_perturbed(noise, perturbation), time.view(-1, 1, 1, 1))
+        return NoisedBatch(noisy, time, noise - latents, torch.ones_like(time), time, time / (1 - time))
 
     def denoise(self, predict: Predict, noise: Tensor, steps: int) -> Iterator[Tensor]:
         latents = noise
@@ -98,6 +139,10 @@ class Flow:
         for time, later in pairwise(_shifted(quantiles, self._schedule["sampling_shift"], noise)):
             latents = latents + (later - time) * predict(latents, time)
             yield latents
+
+
+def _perturbed(noise: Tensor, perturbation: Tensor | None) -> Tensor:
+    return noise if perturbation is None else noise + perturbation
 
 
 def _shifted(quantiles: Tensor, shift: float | None, latents: Tensor) -> Tensor:

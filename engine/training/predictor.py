@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..families.model import Conditioning, Model
 from ..settings import TrainSettings
 from .adapters.adapter import Adapter
 from .batch import Batch
+from .losses import errors_of
 from .machine.hardware import Hardware
 from .objectives import make_objective
 
@@ -25,9 +25,12 @@ class Predictor:
         self.objective = make_objective(model.schedule, settings, hardware.device)
 
     def loss(self, batch: Batch) -> Tensor:
-        noised = self.objective.add_noise(batch.latents, batch.noise, batch.timestep_quantiles)
+        if "dropout_keys" in batch.extras and torch.is_grad_enabled():
+            self.adapter.drop_out(batch.extras["dropout_keys"])
+        perturbation = batch.extras.get("perturbation")
+        noised = self.objective.add_noise(batch.latents, batch.noise, batch.timestep_quantiles, perturbation)
         prediction = self.predict(noised.noisy, noised.time, batch.text or self.encode(batch.tokens), batch.geometry)
-        errors = self._errors(prediction, noised.target)
+        errors = errors_of(prediction, noised, self.settings)
         return ((errors * batch.weights).flatten(1).mean(1) * noised.weights).sum()
 
     def encode(self, tokens: Tensor) -> Conditioning:
@@ -45,11 +48,6 @@ class Predictor:
             yield
         if hasattr(self.model.denoiser, "reshard"):  # FSDP may keep the outermost weights whole until a backward pass
             self.model.denoiser.reshard()
-
-    def _errors(self, prediction: Tensor, target: Tensor) -> Tensor:
-        if self.settings.loss == "huber":  # doubled, so that small errors count as they do in mse
-            return 2 * functional.huber_loss(prediction, target, reduction="none", delta=self.settings.huber_delta)
-        return functional.mse_loss(prediction, target, reduction="none")
 
     def _autocast(self) -> AbstractContextManager[Any]:
         """Only where it is needed: a LoRA's frozen weights are in the compute type, and it would only add casts."""

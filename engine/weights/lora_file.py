@@ -1,5 +1,6 @@
 """What the header of a LoRA file says of its shape."""
 
+import math
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -66,3 +67,11 @@ def lora_shapes(path: Path) -> Shapes:
         if f"{layer}.{DOWN}" not in shapes or f"{layer}.{UP}" not in shapes:
             raise TagloomError(f"its layer {layer} lacks a factor", "Use a complete LoRA.", path)
     return shapes
+
+
+def factorise(size: int, factor: int) -> tuple[int, int]:
+    """LoKr's two numbers with that product, the smaller first: at or below `factor`, or else the most even."""
+    if not (factor and size % factor == 0):
+        most = min(factor or size, math.isqrt(size))
+        factor = next(divisor for divisor in range(most, 0, -1) if size % divisor == 0)
+    return min(factor, size // factor), max(factor, size // factor)

@@ -4,15 +4,17 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain
 from typing import Any
 
 from ...errors import Problem, TagloomError
 from ...settings import TrainSettings
-from ...settings.training import DEFAULT_STEPS
+from ...settings.presets import default_steps
+from ...settings.training_groups import BucketSettings
 from .. import survey
 from ..caption_set import CaptionSet
-from ..images.buckets import Framing, frame
+from ..images.buckets import USUAL_BUCKETS, Framing, frame
 from ..images.loading import Picture
 from ..plan import Plan
 from . import content
@@ -26,6 +28,12 @@ class Check:
     resolution: int
     batch_size: int
     accumulation: int = 1
+    buckets: BucketSettings = USUAL_BUCKETS
+
+    @classmethod
+    def sized(cls, captions: CaptionSet, pictures: Sequence[Picture], settings: TrainSettings) -> "Check":
+        sizes = (settings.resolution or 512, settings.global_batch, settings.accumulation)
+        return cls(captions, pictures, *sizes, BucketSettings.pick(vars(settings)))
 
     @classmethod
     def of(
@@ -38,16 +46,20 @@ class Check:
         """It opens every image. The resolution defaults to SD 1.5's."""
         dataset, pictures = survey.survey(captions.dataset, counter, settings.masked_loss, memory)
         dataset = dataset.accepted() if dataset.skip_bad_files and dataset.examples else dataset
-        sizes = (settings.resolution or 512, settings.global_batch, settings.accumulation)
-        return cls(replace(captions, dataset=dataset), pictures, *sizes)
+        return cls.sized(replace(captions, dataset=dataset), pictures, settings)
 
     @cached_property
     def framings(self) -> list[Framing]:
-        return [frame(picture.width, picture.height, self.resolution) for picture in self.pictures]
+        return self._framings_at(self.resolution)
+
+    def _framings_at(self, resolution: int) -> list[Framing]:
+        framed = cache(lambda width, height: frame(width, height, resolution, self.buckets))
+        return [framed(picture.width, picture.height) for picture in self.pictures]
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan(self.captions, self.framings, self.batch_size)
+        others = (resolution for resolution in self.buckets.other_resolutions if resolution != self.resolution)
+        return Plan(self.captions, [self.framings, *map(self._framings_at, others)], self.batch_size)
 
     @cached_property
     def warnings(self) -> list[Problem]:
@@ -66,7 +78,7 @@ class Check:
     def facts(self) -> dict[str, Any]:
         examples = self.captions.dataset.examples
         folders = Counter((posixpath.dirname(e.name) or ".", e.multiply) for e in examples if e.multiply)
-        buckets = Counter((framing.width, framing.height) for framing in self.framings)
+        buckets = Counter((framing.width, framing.height) for framing in chain(*self.plan.framings))
         aspects = [p.width * f.height / (p.height * f.width) for p, f in zip(self.pictures, self.framings, strict=True)]
         losses = [1 - min(aspect, 1 / aspect) for aspect in aspects] or [0]
         return {
@@ -87,10 +99,14 @@ class Check:
         """How long `settings` train on this."""
         lengths = [settings.steps] if settings.steps else []
         if settings.epochs:
-            lengths.append(-(-self.plan.batches_for(settings.epochs) // self.accumulation))
-        if not (steps := min(lengths, default=DEFAULT_STEPS)):
+            lengths.append(self.steps_for(settings.epochs))
+        images = sum(1 for example in self.captions.dataset.examples if example.multiply)
+        if not (steps := min(lengths, default=default_steps(settings, images))):
             raise TagloomError("With these multiply values no image is drawn in so few epochs. Raise either.")
         return steps
+
+    def steps_for(self, epochs: int) -> int:
+        return -(-self.plan.batches_for(epochs) // self.accumulation)
 
     def describe_length(self, steps: int, settings: TrainSettings) -> str:
         epochs = steps * self.accumulation / max(self.plan.batches_in(0), 1)

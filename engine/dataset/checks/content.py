@@ -12,9 +12,10 @@ from ...captions.tokenizer import clip_tokenizer
 from ...errors import Problem
 from ..caption_set import CaptionSet
 from ..dataset import Example
-from ..images.buckets import Framing
+from ..images.buckets import Framing, enlargement
 from ..images.loading import Picture
 
+_BLURRING_SCALE = 1.25
 _USUAL_SHARE = 0.6  # of a folder's captions, for words to count as its trigger
 
 
@@ -37,9 +38,9 @@ def small_images(
     examples: Sequence[Example], pictures: Sequence[Picture], framings: Sequence[Framing]
 ) -> Iterator[Problem]:
     for example, picture, framing in zip(examples, pictures, framings, strict=True):
-        if (scale := max(framing.width / picture.width, framing.height / picture.height)) >= 2:
+        if (scale := enlargement(picture.width, picture.height, framing)) >= _BLURRING_SCALE:
             cause = f"only {picture.width}x{picture.height}, so it is enlarged {scale:.1f} times and teaches blur"
-            yield Problem(cause, "Use a larger version, or lower the resolution.", example.path, kind="small_image")
+            yield Problem(cause, "Use a larger version, or turn upscale off.", example.path, kind="small_image")
 
 
 def caption_problems(captions: CaptionSet) -> Iterator[Problem]:

@@ -16,7 +16,7 @@ from ...settings import Setting
 from ..dataset import Dataset
 from ..formats.folder import surroundings
 from ..formats.layers import merge
-from ..formats.reader import TEXT, YAML, Reader, sidecar_paths
+from ..formats.reader import YAML, Reader, sidecar_paths
 from ..formats.side_files import NO_CAPTIONS
 from .yaml_writing import with_caption
 
@@ -45,7 +45,10 @@ class Sidecars:
         files, shared, words, listed = surroundings(reader, root, image)
         if listed:
             raise TagloomError("This image is in a metadata file", "Edit its caption there.")
-        yamls, texts = (sidecar_paths(files, os.path.basename(image), suffixes) for suffixes in (YAML, TEXT))
+        yamls, texts = (
+            sidecar_paths(files, os.path.basename(image), suffixes)
+            for suffixes in (YAML, reader.settings.caption_suffixes)
+        )
         layers = reader.sidecars(files, os.path.basename(image))
         whole = reader.example(image, layers, shared, words).caption
         if any(layer.caption for layer in layers):
@@ -119,7 +122,7 @@ class Sidecars:
             target = next(iter(self.yamls), None) or self._new_file(".yaml")
             content = with_caption(target, self.yamls.get(target, ""), caption)
         else:
-            target = next(iter(self.texts), None) or self._new_file(".txt")
+            target = next(iter(self.texts), None) or self._new_file(self.reader.settings.caption_suffixes[0])
             content = f"{text}\n"
         contents.pop(target, None)
         backup = _replace_files({target: content} | contents)

@@ -80,6 +80,7 @@ def _reading(settings: DatasetSettings) -> list[object]:
         settings.caption_encoding,
         settings.caption_separator,
         settings.keep_sentences,
+        settings.caption_extension,
         settings.regularisation_weight,
         start,
     ]

@@ -2,18 +2,21 @@
 
 import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from ...errors import Problem, TagloomError, blaming
 from ...settings import Setting
+from ...settings.captions import suffixes_of
 from ..images.loading import is_image
 from ..join import balanced
+from .disk import Listing
 from .kohya_captions import as_kohya_reads
 from .layers import Layer
 from .lists import Row, full_path, locate, parse_json, path_starts, read_caption_table, read_rows
-from .reader import TEXT, Reader
-from .side_files import note_unread
+from .reader import Reader
+from .side_files import is_side_folder, note_unread
 
 Values = dict[str, Any]
 
@@ -21,7 +24,7 @@ _TEXTS = (
     *("image_dir", "metadata_file", "class_tokens", "caption_extension", "caption_prefix", "caption_suffix"),
     *("caption_separator", "keep_tokens_separator", "secondary_separator"),
 )
-_KEYS = {
+SUBSET_KEYS = {
     setting.name: setting
     for setting in (
         Setting("num_repeats", float, 1, "", 0, 10_000),
@@ -29,6 +32,8 @@ _KEYS = {
         *(Setting(name, float, 0, "", 0, 1) for name in ("caption_dropout_rate", "caption_tag_dropout_rate")),
         *(Setting(name, bool, False, "") for name in ("is_reg", "shuffle_caption", "flip_aug", "enable_wildcard")),
         *(Setting(name, str, "", "") for name in _TEXTS),
+        Setting("include_subdirectories", bool, False, ""),  # these two are for other trainers' folders
+        Setting("loss_weight", float, 1, "", 0, 1000),
     )
 }
 _OTHER_NAMES = {"image_directory": "image_dir", "path": "image_dir", "image_jsonl_file": "metadata_file"}
@@ -40,6 +45,7 @@ _OPTIONS = {
     "tag_dropout": "caption_tag_dropout_rate",
     "one_line": "enable_wildcard",
     "wildcards": "enable_wildcard",
+    "loss_scale": "loss_weight",
 }
 _ALWAYS_SO = {
     "enable_bucket": True,
@@ -60,6 +66,11 @@ _OUR_SETTINGS = {
     "resolution": "resolution",
     "resolutions": "resolution",
     "batch_size": "batch_size",
+    "enable_bucket": "fixed_size",
+    "bucket_no_upscale": "upscale",
+    "bucket_reso_steps": "bucket_step",
+    "min_bucket_reso": "min_bucket_side",
+    "max_bucket_reso": "max_bucket_side",
     "alpha_mask": "masked_loss",
     "validation_split": "validation_images",
     "caption_dropout_every_n_epochs": "caption_dropout",
@@ -68,17 +79,20 @@ _NEEDS = "It needs [[datasets]], and [[datasets.subsets]] with an image_dir."
 
 
 def read_toml(reader: Reader, path: str) -> None:
+    read_config(reader, path, parse_toml(path, reader.text(path)))
+
+
+def parse_toml(path: str, text: str) -> Values:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib  # here, so that a host without it can read every other format
 
     try:
-        content = tomllib.loads(reader.text(path).replace("\xa0", " "))
+        return tomllib.loads(text.replace("\xa0", " "))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         remedy = r"Put Windows paths in single quotes, like 'C:\pictures'."
         raise TagloomError(f"not valid TOML ({error})", remedy, path) from None
-    read_config(reader, path, content)
 
 
 def as_json_config(path: str, text: str) -> Values | None:
@@ -133,13 +147,15 @@ def _honoured(reader: Reader, path: str, table: Any, *nested: str) -> Values:
         name = _OTHER_NAMES.get(key, key)
         if value is None:  # JSON's null
             continue
-        if name in _KEYS:
-            values[name] = _KEYS[name].parse(value)
+        if name in SUBSET_KEYS:
+            values[name] = SUBSET_KEYS[name].parse(value)
         elif key not in (*nested, *_ONLY_FOR_CACHES) and _ALWAYS_SO.get(key) != value:
+            cause = f"{key} = {value!r} is not honoured"
             remedy = "Training goes on without it."
             if key in _OUR_SETTINGS:
-                remedy = f"Use Tagloom's setting {_OUR_SETTINGS[key]}."
-            reader.warnings.append(Problem(f"{key} = {value!r} is not honoured", remedy, path, kind="unused_key"))
+                cause += " in a dataset"
+                remedy = f"Tagloom's setting {_OUR_SETTINGS[key]} decides that. A recipe that names this file sets it."
+            reader.warnings.append(Problem(cause, remedy, path, kind="unused_key"))
     return values
 
 
@@ -153,23 +169,30 @@ def _read_subset(reader: Reader, path: str, values: Values) -> None:
             raise TagloomError(f"the metadata_file {name!r} is not there", "Correct the path.")
         _read_images(reader, read_rows(reader, listed, reader.errors, folder), values)
     elif folder:
-        files = reader.disk.listing(folder)
-        images = list(filter(is_image, files.files))
-        tables = files.find("captions", (".json",))[:1]
-        described = {row.image: row.layers for table in tables for row in read_caption_table(reader, table)}
-        paths = (os.path.join(folder, image) for image in images)
-        _read_images(reader, [Row(image, described.get(image, [])) for image in paths], values)
-        note_unread(reader, files, images)
-        if not images:
+        first = len(reader.examples)
+        for files in _listings(reader, folder, values.get("include_subdirectories", False)):
+            images = list(filter(is_image, files.files))
+            tables = files.find("captions", (".json",))[:1]
+            described = {row.image: row.layers for table in tables for row in read_caption_table(reader, table)}
+            paths = (os.path.join(files.folder, image) for image in images)
+            _read_images(reader, [Row(image, described.get(image, [])) for image in paths], values)
+            note_unread(reader, files, images)
+        if first == len(reader.examples) and not images:
             reader.warnings.append(Problem("no images", "A subset's subfolders are not read.", folder, kind="empty"))
     else:
         raise TagloomError("a subset has no image_dir", "Add one.")
 
 
+def _listings(reader: Reader, folder: str, with_subfolders: bool) -> Iterator[Listing]:
+    yield (files := reader.disk.listing(folder))
+    for name in files.folders if with_subfolders else ():
+        if not (is_side_folder(name) or os.path.islink(below := os.path.join(folder, name))):
+            yield from _listings(reader, below, True)
+
+
 def _read_images(reader: Reader, rows: list[Row], values: Values) -> None:
     shared = [Layer(None, _options(reader, values))]
-    ending = values.get("caption_extension", "").lower()
-    suffixes = tuple({"." + ending.lstrip("."), ending}) if ending else TEXT  # such as txt, or _tags.txt
+    suffixes = suffixes_of(values.get("caption_extension") or reader.settings.caption_extension)
     for image, layers in rows:
         with reader.collecting(image):
             folder, name = os.path.split(image)
@@ -187,7 +210,7 @@ def _options(reader: Reader, values: Values) -> Values:
     if "keep_tokens" in values:
         options["keep_tags"] = max(values["keep_tokens"] - 1, 0)
     if values.get("is_reg"):
-        options["loss_scale"] = reader.settings.regularisation_weight
+        options["loss_scale"] = options.get("loss_scale", 1) * reader.settings.regularisation_weight
     return options
 
 

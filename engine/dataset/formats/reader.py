@@ -11,6 +11,7 @@ from ...captions.caption import Caption, parse_caption
 from ...errors import Problem, TagloomError, blaming
 from ...files import MAX_TEXT_BYTES, decode
 from ...settings import DatasetSettings
+from ...settings.captions import suffixes_of
 from ..dataset import Dataset, Example
 from .disk import Disk, Listing, files_among, spelling
 from .file_names import words_of
@@ -18,7 +19,7 @@ from .layers import Layer, merge, own
 from .yaml_captions import read_yaml_layer
 
 YAML = (".yaml", ".yml")
-TEXT = (".txt", ".caption")
+TEXT = suffixes_of(None)
 # A webui saves these lines under the prompt, in a text file beside each picture.
 _GENERATION_SETTINGS = re.compile(r"^(Negative prompt: |Steps: \d+, Sampler: )", re.MULTILINE)
 
@@ -96,8 +97,8 @@ class Reader:
             self.parsed[key] = layer.caption and layer.caption.to_json(), layer.options
         return layer
 
-    def sidecars(self, files: Listing, image: str, suffixes: tuple[str, ...] = TEXT) -> list[Layer]:
-        texts = sidecar_paths(files, image, suffixes)
+    def sidecars(self, files: Listing, image: str, suffixes: tuple[str, ...] = ()) -> list[Layer]:
+        texts = sidecar_paths(files, image, suffixes or self.settings.caption_suffixes)
         self.read_files.update(texts)  # even if a bad YAML file comes first
         layers = [own(self.yaml_layer(path)) for path in sidecar_paths(files, image, YAML)]
         return layers + [self.text_layer(path, self.text(path)) for path in texts]

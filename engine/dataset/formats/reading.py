@@ -9,8 +9,10 @@ from dataclasses import replace
 from ...errors import TagloomError
 from ...files import typed_path
 from ...settings import DatasetSettings
+from ...yaml_text import read_yaml
 from ..dataset import Dataset
-from ..join import regularised
+from ..join import regularised, with_even_folders
+from .concepts import as_concepts, concept_subset, tables, toolkit_process, toolkit_subset, trained_concepts
 from .folder import read_folder
 from .index import Index
 from .kohya import as_json_config, read_config, read_toml
@@ -20,25 +22,36 @@ from .reader import Reader
 
 def _read_table(reader: Reader, path: str) -> None:
     text = reader.text(path, MAX_LIST_BYTES)
-    if path.lower().endswith(".json") and (config := as_json_config(path, text)):
+    is_json = path.lower().endswith(".json")
+    if is_json and (config := as_json_config(path, text)):
         read_config(reader, path, config)
+    elif is_json and (concepts := as_concepts(path, text)):
+        subsets = map(concept_subset, trained_concepts(concepts))
+        read_config(reader, path, {"datasets": [{"subsets": [subset]} for subset in subsets]})
     else:
         read_list(reader, path, text)
+
+
+def _read_toolkit_job(reader: Reader, path: str) -> None:
+    if not (datasets := tables(toolkit_process(read_yaml(path, reader.text(path))).get("datasets"))):
+        raise TagloomError("not a dataset", _WANTED, path)
+    read_config(reader, path, {"datasets": [{"subsets": list(map(toolkit_subset, datasets))}]})
 
 
 _FILES: dict[str, Callable[[Reader, str], None]] = {
     ".toml": read_toml,
     **dict.fromkeys((".json", ".jsonl", ".csv", ".tsv"), _read_table),
+    **dict.fromkeys((".yaml", ".yml"), _read_toolkit_job),
 }
 _WANTED = "Give the folder that holds your images, a kohya dataset TOML, or a JSON, JSONL or CSV list."
 
 
 def read_dataset(settings: DatasetSettings) -> Dataset:
     dataset = _read(settings)
-    if not settings.regularisation_data:
-        return dataset
-    others = _read(replace(settings, data=settings.regularisation_data, regularisation_weight=1))
-    return regularised(dataset, others, settings.regularisation_weight)
+    if settings.regularisation_data:
+        others = _read(replace(settings, data=settings.regularisation_data, regularisation_weight=1))
+        dataset = regularised(dataset, others, settings.regularisation_weight)
+    return with_even_folders(dataset) if settings.balance_folders else dataset
 
 
 def _read(settings: DatasetSettings) -> Dataset:

@@ -6,7 +6,12 @@ from typing import NamedTuple
 
 from PIL import Image, ImageOps
 
+from ...errors import TagloomError
+from ...settings.training_groups import BucketSettings
+
 _MAX_ASPECT = 4
+_SHORTEST_SIDE = 64
+USUAL_BUCKETS = BucketSettings()
 
 
 class Framing(NamedTuple):
@@ -19,19 +24,46 @@ class Framing(NamedTuple):
 
 
 @cache
-def bucket_sizes(resolution: int) -> list[tuple[int, int]]:
-    """Sizes of at most `resolution` squared pixels. Sides are multiples of 64 from 512 up, finer below."""
-    step = next(s for s in (64, 32, 16, 8) if s * 8 <= resolution and resolution % s == 0)
-    pairs = [(short, resolution**2 // short // step * step) for short in range(step, resolution + 1, step)]
-    pairs = [(short, long) for short, long in pairs if long <= short * _MAX_ASPECT]
+def bucket_sizes(resolution: int, rules: BucketSettings = USUAL_BUCKETS) -> list[tuple[int, int]]:
+    """Sizes of at most `resolution` squared pixels."""
+    step = _step(resolution, rules)
+    longest = (rules.max_bucket_side or resolution**2) // step * step
+    pairs = [
+        (short, min(resolution**2 // short // step * step, longest)) for short in range(step, resolution + 1, step)
+    ]
+    pairs = [(short, long) for short, long in pairs if (rules.min_bucket_side or 0) <= short <= long]
+    if not (rules.min_bucket_side and rules.max_bucket_side):
+        pairs = [(short, long) for short, long in pairs if long <= short * _MAX_ASPECT]
+    if not pairs:
+        remedy = "Lower bucket_step or min_bucket_side, or raise max_bucket_side."
+        raise TagloomError(f"No bucket fits the resolution {resolution}", remedy)
     return sorted({*pairs, *(pair[::-1] for pair in pairs)})
 
 
+def _step(resolution: int, rules: BucketSettings) -> int:
+    """64 from 512 px up, and finer below."""
+    return rules.bucket_step or next(s for s in (64, 32, 16, 8) if s * 8 <= resolution and resolution % s == 0)
+
+
 @cache
-def frame(width: int, height: int, resolution: int) -> Framing:
-    across, down = min(bucket_sizes(resolution), key=lambda size: abs(math.log(size[0] * height / (size[1] * width))))
+def frame(width: int, height: int, resolution: int, rules: BucketSettings = USUAL_BUCKETS) -> Framing:
+    across, down = rules.only_size or _bucket(width, height, resolution, rules)
     scale = max(across / width, down / height)
     return Framing(across, down, round((width * scale - across) / 2), round((height * scale - down) / 2))
+
+
+def _bucket(width: int, height: int, resolution: int, rules: BucketSettings) -> tuple[int, int]:
+    sizes = bucket_sizes(resolution, rules)
+    across, down = min(sizes, key=lambda size: abs(math.log(size[0] * height / (size[1] * width))))
+    if rules.upscale or (across <= width and down <= height):
+        return across, down
+    step = _step(resolution, rules)
+    least = math.ceil(_SHORTEST_SIDE / step) * step
+    return max(min(across, width // step * step), least), max(min(down, height // step * step), least)
+
+
+def enlargement(width: int, height: int, framing: Framing) -> float:
+    return max(framing.width / width, framing.height / height)
 
 
 def fit(image: Image.Image, framing: Framing) -> Image.Image:

@@ -1,6 +1,6 @@
 """Anima behind the family protocol."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..checkpoint import Checkpoint
 from ..flow.model import FlowModel
 from ..model import Conditioning
 from ..parts.autoencoders import VideoVae
-from ..parts.layers import QKV, Compiler, Fused, fuse
+from ..parts.layers import QKV, Compiler
 from .blocks import anima_block, anima_forward
 from .keys import anima_key
 
@@ -79,12 +79,10 @@ class Anima(FlowModel):
     def block_forward(self, block: nn.Module, compiler: Compiler) -> Callable[..., Any]:
         return partial(compiler(anima_block), block)
 
-    def fuse_projections(self) -> Fused:
-        fused: Fused = {}
+    def shared_inputs(self) -> Iterator[tuple[str, Sequence[str]]]:
         for number in range(len(self.blocks())):
-            fused |= fuse(self.denoiser, f"transformer_blocks.{number}.attn1", QKV)
-            fused |= fuse(self.denoiser, f"transformer_blocks.{number}.attn2", QKV[1:])
-        return fused
+            yield f"transformer_blocks.{number}.attn1", QKV
+            yield f"transformer_blocks.{number}.attn2", QKV[1:]
 
     def load_autoencoder(self, device: torch.device) -> VideoVae:
         return VideoVae(self.loaded_vae(device))

@@ -2,9 +2,10 @@
 
 from typing import ClassVar
 
+from ...settings.presets import Presets
 from ...weights.listing import Shapes, count_keys
 from ..checkpoint import Config
-from ..flow.spec import Fit, FlowSpec
+from ..flow.spec import FINE_TUNE, Fit, FlowSpec
 from ..part import Part
 from ..parts.qwen import QWEN3, QWEN_IMAGE_VAE
 
@@ -43,6 +44,11 @@ class AnimaSpec(FlowSpec):
     blank = f"{__package__}.blank"
     tokenizer = "t5"
     transformer_class = "CosmosTransformer3DModel"
+    presets = Presets(
+        FINE_TUNE | {"learning_rate": 1e-6},
+        {"learning_rate": 2e-5, "rank": 32},
+        {"sample_negative": "worst quality, low quality, score_1, score_2, score_3, blurry, jpeg artifacts"},
+    )
     PARTS: ClassVar = {
         "transformer": Part("transformer", None, ("blocks.0.adaln_modulation_mlp.1.weight",), _cosmos),
         "text_conditioner": Part("text adapter", None, ("blocks.0.norm_cross_attn.weight",), _conditioner),

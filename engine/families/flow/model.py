@@ -18,7 +18,7 @@ from ...errors import TagloomError
 from ...settings.tokenizers import T5_TOKENS
 from ...weights.filling import tensors_digest
 from ...weights.key_map import in_original_layout, turned
-from ...weights.lora_file import ALPHA, DOWN, UP, bare_layer, split_key
+from ...weights.lora_file import MAGNITUDE, UP, bare_layer, split_key
 from ...weights.places import Place
 from ..model import Model, Targets
 from .spec import overflows_in_fp16
@@ -71,19 +71,27 @@ class FlowModel(Model):
         self.load(network, "vae", device, torch.float32)
         return network
 
-    def export(self, path: Path, trained: dict[str, dict[str, Tensor]], metadata: dict[str, str]) -> None:
-        """The diffusion model alone, under its original names, in bf16."""
+    def export(
+        self,
+        path: Path,
+        trained: dict[str, dict[str, Tensor]],
+        metadata: dict[str, str],
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """The diffusion model alone, under its original names, in bf16 unless told otherwise."""
         tensors = {}
         for part, prefix in self.exported.items():
             named = trained["denoiser"] if part == self.denoiser_part else self.text_encoders[part].state_dict()
-            narrowed = {name: tensor.to("cpu", torch.bfloat16) for name, tensor in named.items()}
+            narrowed = {name: tensor.to("cpu", dtype or torch.bfloat16) for name, tensor in named.items()}
             for key, tensor in in_original_layout(narrowed, partial(self.place, part)).items():
                 tensors[prefix + key] = tensor
         save_file(tensors, path, metadata)
 
-    def lora_targets(self, text: bool, convolutions: bool = False) -> Targets:
+    def lora_targets(self, text: bool, convolutions: bool = False, every_layer: bool = False) -> Targets:
         """The blocks' attention and feed-forward layers, and whichever others the initial LoRA adapts."""
         paths = [path for path in self.eight_bit_layers() if ".norm" not in path]
+        if every_layer:
+            paths = [path for path, layer in self.denoiser.named_modules() if isinstance(layer, nn.Linear)]
         layers = self._lora_layers
         paths += [path for name in self.checkpoint.extra_lora_layers for path, _, _ in layers.get(name, ())]
         return {self.lora_name(path): (self.denoiser, path) for path in paths}
@@ -96,9 +104,11 @@ class FlowModel(Model):
             stack = self._lora_layers.get(bare_layer(layer), [])
             if not stack or (kind == UP and len(tensor) != sum(outputs for _, _, outputs in stack)):
                 raise TagloomError(f"its layer {layer} does not fit this model", "Use the model it was trained on.")
+            if kind == MAGNITUDE and stack[1:]:
+                raise TagloomError(f"its DoRA of {layer} spans layers that Tagloom trains apart", "Use a plain LoRA.")
             for path, place, outputs in stack:
                 start = place.start or 0
-                own = tensor if kind in (DOWN, ALPHA) else turned(tensor[start : start + outputs], place)
+                own = tensor if kind != UP else turned(tensor[start : start + outputs], place)
                 renamed[f"{self.lora_name(path)}.{kind}"] = own
         return renamed
 

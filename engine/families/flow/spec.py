@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ...errors import TagloomError
 from ...settings import TrainSettings
@@ -14,6 +14,7 @@ from ..checkpoint import Checkpoint, part_configs, read_json
 from ..part import Part, with_part
 from ..spec import FamilySpec
 
+FINE_TUNE = {"learning_rate": 5e-6, "optimizer": "adafactor", "fused_backward": True}
 _TEXT_LAYERS = ("lora_te", "text_encoder", "llm_adapter", "text_conditioner")
 
 
@@ -30,8 +31,8 @@ class FlowSpec(FamilySpec):
     PARTS: ClassVar[dict[str, Part]]  # by diffusers' folder names
     transformer_class: str  # in diffusers
     fits: tuple[Fit, ...] = ()
-    takes: tuple[str, ...] = ("text_encoder_file", "vae_file", "timestep_sampling", "timestep_shift")
-    fine_tune_preset: Mapping[str, Any] = {"learning_rate": 5e-6, "optimizer": "adafactor", "fused_backward": True}
+    takes: tuple[str, ...] = ("text_encoder_file", "vae_file", "timestep_sampling", "timestep_shift", "sigmoid_scale")
+    side_step = 16
     demo_resolution = 128
 
     def variant_of(self, checkpoint: Checkpoint) -> str:
@@ -78,8 +79,8 @@ class FlowSpec(FamilySpec):
 
     def with_initial_lora(self, checkpoint: Checkpoint, lora: Path) -> Checkpoint:
         shape = read_lora_shape(lora)
-        if shape.dora or shape.conv_rank:
-            cause = f"a DoRA or a LoCon, which Tagloom does not train for {self.name} models"
+        if shape.conv_rank:
+            cause = f"a LoCon, which Tagloom does not train for {self.name} models"
             raise TagloomError(cause, "Use a plain LoRA of this model.", lora)
         layers = sorted({bare_layer(split_key(key)[0]) for key in lora_shapes(lora)})
         if any(layer.startswith(_TEXT_LAYERS) for layer in layers):

@@ -1,6 +1,6 @@
 """FLUX.1 behind the family protocol."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..checkpoint import Checkpoint
 from ..flow.model import FlowModel
 from ..parts.autoencoders import Vae
 from ..parts.clip_encoder import ClipEncoder
-from ..parts.layers import QKV, Compiler, Fused, fuse
+from ..parts.layers import QKV, Compiler
 from ..parts.t5 import t5_place
 from ..parts.vae import vae_key
 from .blocks import TEXT_QKV, double_block, flux_forward, single_block
@@ -68,14 +68,12 @@ class Flux(FlowModel):
         is_double = block in self.denoiser.transformer_blocks
         return partial(compiler(double_block if is_double else single_block), block)
 
-    def fuse_projections(self) -> Fused:
-        fused: Fused = {}
+    def shared_inputs(self) -> Iterator[tuple[str, Sequence[str]]]:
         for number in range(len(self.denoiser.transformer_blocks)):
-            fused |= fuse(self.denoiser, f"transformer_blocks.{number}.attn", QKV)
-            fused |= fuse(self.denoiser, f"transformer_blocks.{number}.attn", TEXT_QKV)
+            yield f"transformer_blocks.{number}.attn", QKV
+            yield f"transformer_blocks.{number}.attn", TEXT_QKV
         for number in range(len(self.denoiser.single_transformer_blocks)):
-            fused |= fuse(self.denoiser, f"single_transformer_blocks.{number}.attn", QKV)
-        return fused
+            yield f"single_transformer_blocks.{number}.attn", QKV
 
     def load_autoencoder(self, device: torch.device) -> Vae:
         return Vae(self.loaded_vae(device))

@@ -5,10 +5,11 @@ from typing import ClassVar
 
 from ...errors import TagloomError
 from ...settings import SETTINGS, TrainSettings
+from ...settings.presets import Presets
 from ...settings.tokenizers import T5_TOKENS
 from ...weights.listing import Shapes, count_keys
 from ..checkpoint import Checkpoint, Config
-from ..flow.spec import Fit, FlowSpec
+from ..flow.spec import FINE_TUNE, Fit, FlowSpec
 from ..part import Part
 from ..parts.clip import Encoder, sized_clip
 from ..parts.t5 import T5_XXL
@@ -62,6 +63,7 @@ class FluxSpec(FlowSpec):
     tokenizer = "t5"
     host_clip_type = "FLUX"
     transformer_class = "FluxTransformer2DModel"
+    presets = Presets(FINE_TUNE, {"learning_rate": 1e-4})
     takes = (*FlowSpec.takes, "clip_file")
     PARTS: ClassVar = {
         "transformer": Part(
@@ -92,8 +94,8 @@ class FluxSpec(FlowSpec):
         if checkpoint.variant == SCHNELL and settings.sample_cfg not in (1, SETTINGS["sample_cfg"].default):
             cause = "sample_cfg does not apply to FLUX schnell, which draws without guidance"
             raise TagloomError(cause, "Leave it out.")
-        if settings.sample_negative:
-            cause = "sample_negative does not apply to FLUX, which takes no negative prompt"
+        if settings.sample_negative or any(prompt.negative for prompt in settings.prompts):
+            cause = "sample_negative and --n do not apply to FLUX, which takes no negative prompt"
             raise TagloomError(cause, "Leave it out.")
         super().check_settings(checkpoint, settings)
 

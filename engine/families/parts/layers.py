@@ -28,7 +28,7 @@ def project(layer: Any, prepare: Callable[..., Tensor], *inputs: Tensor) -> Tens
 
     An adapted layer may then keep the inputs, which are kept anyway, in place of the prepared tensor.
     """
-    if hasattr(layer, "after"):
+    if hasattr(layer, "after") and not getattr(prepare, "learns", False):
         return layer.after(prepare, *inputs)
     return layer(prepare(*inputs))
 
@@ -90,3 +90,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
 def like_an_output(x: Tensor) -> Tensor:
     """The first block's input, as no view and with a gradient. Else that block would be compiled apart."""
     return x.clone().requires_grad_() if torch.is_grad_enabled() else x
+
+
+def has_wide_kernel(layer: Any) -> bool:
+    return layer.weight.shape[2:].numel() > 1

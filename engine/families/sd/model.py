@@ -1,6 +1,6 @@
 """SD 1.x, SD 2.x and SDXL behind the family protocol."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,10 +23,10 @@ from ..model import Model, Targets
 from ..parts.autoencoders import Vae
 from ..parts.clip import Encoder
 from ..parts.clip_encoder import ClipEncoder
-from ..parts.layers import QKV, Compiler, Fused, fuse, uncompiled
+from ..parts.layers import QKV, Compiler, has_wide_kernel, uncompiled
 from .blocks import is_plain_resnet, norm_silu, resnet_block, transformer_block
 from .keys import sd_place, unet_key
-from .prediction import check_zero_terminal_snr
+from .prediction import check_prediction
 from .shared_text import SharedText
 from .single_file import write_single_file
 from .variants import VARIANTS, part_prefix, whole_depth
@@ -57,7 +57,7 @@ class StableDiffusion(Model):
         self.schedule = checkpoint.configs["scheduler"] | {"prediction_type": prediction}
         if settings.zero_terminal_snr is not None:
             self.schedule["rescale_betas_zero_snr"] = settings.zero_terminal_snr
-        check_zero_terminal_snr(prediction, settings)
+        check_prediction(prediction, settings)
         if prediction == "epsilon":
             self.schedule["rescale_betas_zero_snr"] = False  # pure noise says nothing to a model that predicts noise
 
@@ -103,11 +103,8 @@ class StableDiffusion(Model):
             return partial(resnet_block, block, compiler(norm_silu))
         return super().block_forward(block, uncompiled)
 
-    def fuse_projections(self) -> Fused:
-        fused: Fused = {}
-        for path in self._transformer_blocks():
-            fused |= fuse(self.denoiser, f"{path}.attn1", QKV)
-        return fused
+    def shared_inputs(self) -> Iterator[tuple[str, Sequence[str]]]:
+        return ((f"{path}.attn1", QKV) for path in self._transformer_blocks())
 
     def share_work(self, allowed: bool) -> None:
         blocks = list(self._transformer_blocks().values())
@@ -153,17 +150,32 @@ class StableDiffusion(Model):
             return_dict=False,
         )[0]
 
-    def lora_targets(self, text: bool, convolutions: bool = False) -> Targets:
-        """kohya's choice of layers, and its names: single-file ones for SDXL, diffusers' for the others."""
-        targets = {}
+    def lora_targets(self, text: bool, convolutions: bool = False, every_layer: bool = False) -> Targets:
+        """kohya's choice of layers, and its names."""
         within = [".attentions.", ".resnets.", "samplers."] if convolutions else [".attentions."]
-        for path in _layers(self.denoiser, *within):
-            name = unet_key(self.checkpoint.configs["unet"], path) if self.checkpoint.family == "sdxl" else path
-            targets[f"lora_unet.{name}"] = (self.denoiser, path)
+        paths = _layers(self.denoiser, *([""] if every_layer else within))
+        if not convolutions:
+            paths = [path for path in paths if not has_wide_kernel(self.denoiser.get_submodule(path))]
+        targets = self._unet_targets(paths)
         for encoder in self.variant.encoders if text else ():
             network = self.text_encoders[encoder.part]
-            targets |= {f"{encoder.lora_prefix}.{path}": (network, path) for path in _layers(network, ".layers.")}
-        return {name.replace(".", "_"): target for name, target in targets.items()}
+            for path in _layers(network, ".layers."):
+                targets[f"{encoder.lora_prefix}.{path}".replace(".", "_")] = (network, path)
+        return targets
+
+    def norm_targets(self) -> Targets:
+        norms = (
+            path for path, layer in self.denoiser.named_modules() if isinstance(layer, nn.LayerNorm | nn.GroupNorm)
+        )
+        return self._unet_targets(path for path in norms if ".attentions." in path or ".resnets." in path)
+
+    def _unet_targets(self, paths: Iterable[str]) -> Targets:
+        """Under single-file names for SDXL, and diffusers' for the others."""
+        targets: Targets = {}
+        for path in paths:
+            name = unet_key(self.checkpoint.configs["unet"], path) if self.checkpoint.family == "sdxl" else path
+            targets[f"lora_unet.{name}".replace(".", "_")] = (self.denoiser, path)
+        return targets
 
     def metadata(self, lora: bool) -> dict[str, str]:
         family = self.checkpoint.family
@@ -181,7 +193,13 @@ class StableDiffusion(Model):
             "modelspec.prediction_type": "v" if v else "epsilon",
         }
 
-    def export(self, path: Path, trained: dict[str, dict[str, Tensor]], metadata: dict[str, str]) -> None:
+    def export(
+        self,
+        path: Path,
+        trained: dict[str, dict[str, Tensor]],
+        metadata: dict[str, str],
+        dtype: torch.dtype | None = None,
+    ) -> None:
         prediction = self.schedule["prediction_type"]
         markers = None
         own = bool(self.checkpoint.configs["scheduler"].get("rescale_betas_zero_snr"))
@@ -190,7 +208,7 @@ class StableDiffusion(Model):
             wanted = {"v_pred": prediction == "v_prediction", "ztsnr": zero}
             markers = {marker for marker, present in wanted.items() if present}
         trained = {part.replace("denoiser", "unet"): weights for part, weights in trained.items()}
-        write_single_file(self.checkpoint, trained, markers, path, metadata)
+        write_single_file(self.checkpoint, trained, markers, path, metadata, dtype)
 
 
 def _layers(network: nn.Module, *within: str) -> list[str]:

@@ -52,9 +52,11 @@ def folder_schedule(path: Path) -> Config:
     return schedule
 
 
-def check_zero_terminal_snr(prediction: str, settings: TrainSettings) -> None:
+def check_prediction(prediction: str, settings: TrainSettings) -> None:
     if prediction == "epsilon" and settings.zero_terminal_snr:
         raise TagloomError("zero_terminal_snr needs a model that predicts v. Turn it off, or set prediction.")
+    if prediction == "epsilon" and settings.scale_v_loss:
+        raise TagloomError("scale_v_loss needs a model that predicts v. Turn it off, or set prediction.")
 
 
 def _prediction(word: object, path: Path) -> str:

@@ -21,9 +21,17 @@ _VAE_LAYERS = ("encoder.", "decoder.", "quant_conv.", "post_quant_conv.")  # a V
 
 
 def write_single_file(
-    checkpoint: Checkpoint, trained: dict[str, Tensors], markers: set[str] | None, path: Path, metadata: dict[str, str]
+    checkpoint: Checkpoint,
+    trained: dict[str, Tensors],
+    markers: set[str] | None,
+    path: Path,
+    metadata: dict[str, str],
+    dtype: torch.dtype | None,
 ) -> None:
-    """Tensors keep their stored type, but 8 bits become fp16. `markers` replace `v_pred` and `ztsnr`, unless None."""
+    """Without `dtype`, tensors keep their stored type, but 8 bits become fp16.
+
+    `markers` replace `v_pred` and `ztsnr`, unless None.
+    """
     learnt: Tensors = {}
     for part, named in trained.items():
         learnt |= _prefixed(part_prefix(checkpoint.family, part), _placed(checkpoint, part, named))
@@ -36,7 +44,9 @@ def write_single_file(
         weights |= {key: weights.pop(f"{key}.weight") for key in learnt if f"{key}.weight" in weights}
         dtypes = {key: plain_dtype(weight) for key, weight in weights.items()}
         tensors = read_weights({key: weight for key, weight in weights.items() if key not in learnt})
-    tensors |= {key: tensor.to("cpu", dtypes[key]) for key, tensor in learnt.items()}
+    tensors |= {key: tensor.to("cpu", dtype or dtypes[key]) for key, tensor in learnt.items()}
+    if dtype:
+        tensors = {key: tensor.to(dtype) if tensor.is_floating_point() else tensor for key, tensor in tensors.items()}
     tensors |= _prefixed(VAE_PREFIX, _original_vae(checkpoint))
     if markers is not None:
         tensors = {key: tensor for key, tensor in tensors.items() if key not in ("v_pred", "ztsnr")}

@@ -7,12 +7,14 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ...families.model import Model
 from ...settings import TrainSettings
 
 Exporter = Callable[[Path, dict[str, str]], None]  # writes to a path, with metadata
+SAVED_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 class WeightRole(NamedTuple):
@@ -47,6 +49,12 @@ class Adapter(ABC):
     def bound(self) -> AbstractContextManager[Any]:
         """Wraps the forward and the backward pass."""
         return nullcontext()
+
+    def drop_out(self, keys: Tensor) -> None:  # noqa: B027
+        """Within `bound`, before a pass that trains. `keys` hold each image's chance."""
+
+    def constrain(self) -> None:  # noqa: B027
+        """After each update."""
 
     def metadata(self) -> dict[str, Any]:
         """In kohya's terms."""

@@ -17,6 +17,7 @@ from ...families.parts.layers import Fused
 from ...randomness import generator
 from ...settings import TrainSettings
 from .adapter import Adapter, Exporter, WeightRole
+from .layer_filter import filtered
 
 
 class TensorKind(NamedTuple):
@@ -46,8 +47,9 @@ class FlatAdapter(Adapter):
     def __init__(self, model: Model, settings: TrainSettings, seed: int) -> None:
         self.model = model
         self.settings = settings
-        targets = model.lora_targets(settings.train_text_encoder, settings.conv_rank > 0)
-        self.layers = self._attach(targets, model.fuse_projections() if self.shares_projections() else {})
+        targets = self._targets()
+        paths = {path for network, path in targets.values() if network is model.denoiser}
+        self.layers = self._attach(targets, model.fuse_projections(paths) if self.shares_projections() else {})
         starts = {
             name: self.start_values(layer, generator(seed, "lora", name))
             for layer, names in self.layers.items()
@@ -70,7 +72,7 @@ class FlatAdapter(Adapter):
     def kinds(self) -> list[TensorKind]: ...
 
     @abstractmethod
-    def wrap(self, base: nn.Linear | nn.Conv2d, parts: int) -> AdaptedLayer: ...
+    def wrap(self, base: Any, parts: int) -> AdaptedLayer: ...
 
     @abstractmethod
     def start_values(self, layer: AdaptedLayer, random: np.random.Generator) -> dict[str, Tensor]:
@@ -108,10 +110,20 @@ class FlatAdapter(Adapter):
         self.flat.grad.zero_()
 
     def export_bytes(self) -> int:
-        return 2 * len(self.flat)
+        return (4 if self.settings.save_precision == "fp32" else 2) * len(self.flat)
 
     def exporter(self) -> Exporter:
         return partial(save_file, self.file_tensors())
+
+    def _targets(self) -> Targets:
+        model = self.model
+        settings = self.settings
+        targets = model.lora_targets(settings.train_text_encoder, settings.conv_rank > 0, settings.layers == "all")
+        if settings.train_norms:
+            targets |= model.norm_targets()
+        paths = {name: path for name, (network, path) in targets.items() if network is model.denoiser}
+        left_out = paths.keys() - set(filtered(paths, settings.layer_filter))
+        return {name: target for name, target in targets.items() if name not in left_out}
 
     def _attach(self, targets: Targets, fused: Fused) -> dict[AdaptedLayer, list[str]]:
         places: dict[tuple[nn.Module, str], dict[int, str]] = {}

@@ -1,22 +1,28 @@
 """A full fine-tune: the model's own weights learn."""
 
+import torch
 from torch import nn
 
 from ...families.model import Model
 from ...settings import TrainSettings
 from ...weights.listing import list_weights, widened_bytes
 from ..machine.sharding import whole
-from .adapter import Adapter, Exporter, WeightRole
+from .adapter import SAVED_TYPES, Adapter, Exporter, WeightRole
+from .layer_filter import filtered
 
 
 class FullFineTune(Adapter):
     def __init__(self, model: Model, settings: TrainSettings, seed: int) -> None:
         self._model = model
+        self._dtype = SAVED_TYPES[settings.save_precision] if settings.save_precision else None
         self._networks = nn.ModuleDict({"denoiser": model.denoiser})
         if settings.train_text_encoder:
             self._networks.update(model.text_encoders)
         self._networks.requires_grad_()
-        self.parameters = dict(self._networks.named_parameters())
+        own = dict(model.denoiser.named_parameters())
+        for name in own.keys() - set(filtered({name: name for name in own}, settings.layer_filter)):
+            own[name].requires_grad_(False)
+        self.parameters = {name: weight for name, weight in self._networks.named_parameters() if weight.requires_grad}
         self.roles = {name: WeightRole(of_text_encoder=not name.startswith("denoiser.")) for name in self.parameters}
         self.leaves = list(self.parameters.values())
         gradient_bytes = [4 * parameter.numel() for parameter in self.leaves]
@@ -27,10 +33,11 @@ class FullFineTune(Adapter):
             parameter.grad = None
 
     def export_bytes(self) -> int:
-        return sum(widened_bytes(list_weights(file)) for file in self._model.checkpoint.files())
+        stored = sum(widened_bytes(list_weights(file)) for file in self._model.checkpoint.files())
+        return 2 * stored if self._dtype == torch.float32 else stored
 
     def exporter(self) -> Exporter:
         trained = {}
         for part, network in self._networks.items():
             trained[part] = {name: whole(tensor) for name, tensor in network.state_dict().items()}
-        return lambda path, metadata: self._model.export(path, trained, metadata)
+        return lambda path, metadata: self._model.export(path, trained, metadata, self._dtype)

@@ -1,6 +1,5 @@
 """LoRA (Hu et al., 2021), and DoRA (Liu et al., 2024)."""
 
-import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,37 +12,50 @@ from torch.utils.checkpoint import checkpoint
 
 from ...errors import TagloomError, blaming
 from ...families.parts.layers import as_is, is_compiling
+from ...settings import TrainSettings
 from ...weights.eight_bit import EightBitLinear, wide_weight
 from ...weights.listing import list_weights
 from ...weights.lora_file import ALPHA, DOWN, MAGNITUDE, PEFT, UP, split_key
 from ...weights.reading import read_weights
-from .flat import AdaptedLayer, FlatAdapter, TensorKind, kaiming_uniform
+from .dropout import kept
+from .flat import TensorKind, kaiming_uniform
+from .network import FactorLayer, Factors, Network, column_norms, product_norms
 from .summed import Summed
 
 
-class LoraLayer(AdaptedLayer):
+class LoraLayer(FactorLayer):
     """A frozen layer plus `up(down(x))`. A fused layer holds several LoRAs, one for each equal part of its output."""
 
     down: Tensor  # [parts * rank, inputs, ...]
-    up: Tensor  # [outputs, rank, ...], already scaled by alpha / rank
-    magnitude: Tensor | None = None  # DoRA's, [1, inputs, ...]
+    up: Tensor  # [outputs, rank, ...], already scaled by the linear layers' alpha / rank
 
-    def _rescaled(self, x: Tensor) -> Tensor:
-        """DoRA scales each column of the weight, which is the same as scaling the input. The norm has no gradient."""
-        if self.magnitude is None:
-            return x
-        with torch.no_grad():
-            frozen = wide_weight(self.base, x.device)
-            norms = column_norms(frozen + (self.up.flatten(1) @ self.down.flatten(1)).view(frozen.shape))
-        # Half precision would round a factor near 1 to 1, but holds its distance from 1 well.
-        return x.addcmul(x, (self.magnitude / norms - 1).to(x.dtype))
+    def __init__(self, base: Any, parts: int, rank: int, scale: float, settings: TrainSettings) -> None:
+        super().__init__(base, parts, rank, scale)
+        self.channels = rank
+        self._dropout = settings.network_dropout
+        self._own_scale = scale / (settings.alpha / settings.rank) if settings.conv_alpha else 1
+
+    def scaled_up(self) -> Tensor:
+        return self.up if self._own_scale == 1 else self.up * self._own_scale
+
+    def weight_change(self) -> Tensor:
+        return self.scaled_up().flatten(1) @ self.down.flatten(1)
+
+    def masked(self, values: Tensor) -> Tensor:
+        values = super().masked(values)
+        if (keys := self.dropout_keys) is None:
+            return values
+        mask = kept(keys, values.numel() // len(keys), self._dropout).view(values.shape)
+        return values * mask / (1 - self._dropout)
 
 
 class LinearLora(LoraLayer):
-    def __init__(self, base: nn.Linear, parts: int, like: Tensor, has_magnitude: bool) -> None:
-        super().__init__(base, parts)
-        self._diagonal = torch.eye(parts, dtype=like.dtype, device=like.device)[:, None, :, None]
-        self.can_stack = not (has_magnitude or isinstance(base, EightBitLinear) or base.bias is not None)
+    def __init__(self, base: Any, parts: int, rank: int, scale: float, settings: TrainSettings, like: Tensor) -> None:
+        super().__init__(base, parts, rank, scale, settings)
+        self._diagonal = torch.eye(parts, device=like.device).to(like.dtype)[:, None, :, None]
+        self.can_stack = not (
+            settings.dora or settings.drops_out or isinstance(base, EightBitLinear) or base.bias is not None
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return self.after(as_is, x)
@@ -54,12 +66,12 @@ class LinearLora(LoraLayer):
         if self.parts > 1:
             up = (up.view(self.parts, -1, 1, up.shape[1]) * self._diagonal).view(len(up), -1)
         if self.magnitude is not None:
-            inputs = (self._rescaled(prepare(*inputs)),)
+            inputs = (self.rescaled(prepare(*inputs)),)
             prepare = as_is
         if is_compiling():  # a plain sum, which folds into the next kernel
             x = inputs[0] if prepare is as_is else checkpoint(prepare, *inputs, use_reentrant=False)
-            return self.base(x) + functional.linear(functional.linear(x, self.down), up)
-        return Summed.apply(self.base, prepare, self.base.weight, self.down, up, *inputs)
+            return self.base(x) + functional.linear(self.masked(functional.linear(x, self.down)), up)
+        return Summed.apply(self, prepare, self.base.weight, self.down, up, *inputs)
 
     @staticmethod
     def stacked_forward(layers: Sequence["LinearLora"], weights: Tensor, rows: Tensor) -> Tensor:
@@ -73,40 +85,41 @@ class LinearLora(LoraLayer):
 
 class ConvolutionLora(LoraLayer):
     def forward(self, x: Tensor) -> Tensor:
-        x = self._rescaled(x)
+        x = self.rescaled(x)
         low = functional.conv2d(x, self.down, None, self.base.stride, self.base.padding)
-        return self.base(x).add_(functional.conv2d(low, self.up))
+        return self.base(x).add_(functional.conv2d(self.masked(low), self.scaled_up()))
 
 
-class Lora(FlatAdapter):
-    @property
-    def scale(self) -> float:
-        return self.settings.alpha / self.settings.rank
-
-    def kinds(self) -> list[TensorKind]:
-        kinds = [TensorKind("down", DOWN), TensorKind("up", UP, self.scale, rate_factor=self.settings.lora_plus)]
-        if self.settings.dora:
-            kinds.append(TensorKind("magnitude", MAGNITUDE, stays_wide=True, decays=False))
-        return kinds
+class Lora(Network):
+    def factor_kinds(self) -> list[TensorKind]:
+        settings = self.settings
+        up = TensorKind("up", UP, settings.alpha / settings.rank, rate_factor=settings.lora_plus)
+        return [TensorKind("down", DOWN), up]
 
     def shares_projections(self) -> bool:
         return not self.settings.dora  # it scales the input of each projection differently
 
-    def wrap(self, base: nn.Linear | nn.Conv2d, parts: int) -> AdaptedLayer:
+    def factor_layer(self, base: nn.Linear | nn.Conv2d, parts: int, rank: int, scale: float) -> FactorLayer:
         if isinstance(base, nn.Linear):
-            return LinearLora(base, parts, self.model.like, self.settings.dora)
-        return ConvolutionLora(base, parts)
+            return LinearLora(base, parts, rank, scale, self.settings, self.model.like)
+        return ConvolutionLora(base, parts, rank, scale, self.settings)
 
-    def start_values(self, layer: AdaptedLayer, random: np.random.Generator) -> dict[str, Tensor]:
+    def start_factors(self, layer: Any, random: np.random.Generator) -> Factors:
         outputs, inputs, *kernel = layer.base.weight.shape
-        rank = self.settings.conv_rank if kernel == [3, 3] else self.settings.rank
-        values = {
-            DOWN: kaiming_uniform((rank, inputs, *kernel), random),
-            UP: torch.zeros(outputs // layer.parts, rank, *[1] * len(kernel)),
+        return {
+            DOWN: kaiming_uniform((layer.rank, inputs, *kernel), random),
+            UP: torch.zeros(outputs // layer.parts, layer.rank, *[1] * len(kernel)),
         }
-        if self.settings.dora:
-            values[MAGNITUDE] = column_norms(wide_weight(layer.base, self.model.like.device))
-        return values
+
+    def change_norms(self, factors: Factors) -> Tensor:
+        return product_norms(factors[UP], factors[DOWN])
+
+    def rank_dropout_gain(self) -> float:
+        return 1 / (1 - self.settings.rank_dropout)
+
+    def kohya_arguments(self) -> tuple[str, dict[str, Any]]:
+        ratio = self.settings.lora_plus
+        return "networks.lora", {} if ratio == 1 else {"loraplus_lr_ratio": ratio}
 
     def begin(self) -> None:
         if path := self.settings.initial_lora:
@@ -114,36 +127,16 @@ class Lora(FlatAdapter):
                 self._start_from(self.model.renamed_lora(read_weights(list_weights(Path(path)))))
 
     def file_tensors(self) -> dict[str, Tensor]:
-        return self._kohya_tensors() if self.model.lora_format == "kohya" else self._peft_tensors()
-
-    def metadata(self) -> dict[str, Any]:
-        settings = self.settings
-        values = {
-            "ss_network_module": "networks.lora",
-            "ss_network_dim": settings.rank,
-            "ss_network_alpha": settings.alpha,
-        }
-        if settings.conv_rank:
-            alpha = settings.alpha * settings.conv_rank / settings.rank
-            values["ss_network_args"] = json.dumps({"conv_dim": settings.conv_rank, "conv_alpha": alpha})
-        return values
-
-    def _kohya_tensors(self) -> dict[str, Tensor]:
-        tensors = {}
-        for name, weight in self.parameters.items():
-            dtype = torch.float32 if name.endswith(MAGNITUDE) else torch.float16
-            tensors[name] = weight.detach().to("cpu", dtype, copy=True)
-            if name.endswith(DOWN):
-                tensors[name.replace(DOWN, ALPHA)] = torch.tensor(self.scale * len(weight))
-        return tensors
+        return super().file_tensors() if self.model.lora_format == "kohya" else self._peft_tensors()
 
     def _peft_tensors(self) -> dict[str, Tensor]:
         """That format has no alpha, so the scale goes into the up factors."""
         tensors = {}
         for name, weight in self.parameters.items():
             layer, kind = split_key(name)
-            scaled = weight * self.scale if kind == UP else weight
-            tensors[f"{layer}.{PEFT[kind]}"] = scaled.detach().to("cpu", torch.float16)
+            scaled = weight * self.factor_layers[layer].scale if kind == UP else weight
+            dtype = torch.float32 if kind == MAGNITUDE else self.saved_type
+            tensors[f"{layer}.{PEFT.get(kind, kind)}"] = scaled.detach().to("cpu", dtype, copy=True)
         return tensors
 
     @torch.no_grad()
@@ -157,19 +150,15 @@ class Lora(FlatAdapter):
             own_down = self.parameters.get(key)
             own_up = self.parameters.get(key.replace(DOWN, UP))
             if own_down is None or own_up is None or (own_down[0].numel(), len(own_up)) != (down[0].numel(), len(up)):
-                raise TagloomError(f"its layer {key} does not fit this model", "Use the model it was trained on.")
+                raise TagloomError(
+                    f"its layer {key} does not fit this model", "Use the model and the layers that it was trained on."
+                )
             scale = float(tensors.get(key.replace(DOWN, ALPHA), len(down))) / len(down)
             own_down.flatten(1)[: len(down)] = down.flatten(1)
-            own_up.flatten(1)[:, : len(down)] = up.flatten(1) * (scale / self.scale)
-        for layer, (name, *_) in self.layers.items():
+            own_up.flatten(1)[:, : len(down)] = up.flatten(1) * (scale / self.factor_layers[split_key(key)[0]].scale)
+        for name, layer in self.factor_layers.items():
             key = f"{name}.{MAGNITUDE}"
             if (own := self.parameters.get(key)) is not None:
                 change = self.parameters[f"{name}.{UP}"].flatten(1) @ self.parameters[f"{name}.{DOWN}"].flatten(1)
-                weight = wide_weight(layer.base, own.device) + self.scale * change.view(layer.base.weight.shape)
+                weight = wide_weight(layer.base, own.device) + layer.scale * change.view(layer.base.weight.shape)
                 own.copy_(tensors[key].view_as(own) if key in tensors else column_norms(weight))
-
-
-def column_norms(weight: Tensor) -> Tensor:
-    """Along the input axis, as in the paper. That is the one form of DoRA that all the hosts read alike."""
-    others = [0, *range(2, weight.dim())]
-    return torch.linalg.vector_norm(weight, dim=others, keepdim=True, dtype=torch.float32).clamp(min=1e-12)

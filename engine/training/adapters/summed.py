@@ -10,7 +10,7 @@ from ...weights.eight_bit import EightBitLinear
 
 
 class Summed(torch.autograd.Function):
-    """`base(x) + x @ down.T @ up.T`, where `x = prepare(*inputs)`.
+    """`layer.base(x) + layer.masked(x @ down.T) @ up.T`, where `x = prepare(*inputs)`.
 
     The small product is written first and the large one adds to it, forward and backward, so no kernel only adds.
     The backward pass prepares `x` again, so it is not kept.
@@ -19,7 +19,7 @@ class Summed(torch.autograd.Function):
     @staticmethod
     def forward(
         context: Any,
-        base: Any,
+        layer: Any,
         prepare: Callable[..., Tensor],
         weight: Tensor,
         down: Tensor,
@@ -28,8 +28,9 @@ class Summed(torch.autograd.Function):
     ) -> Tensor:
         x = prepare(*inputs)
         rows = x.reshape(-1, x.shape[-1])
-        low = rows @ down.T
-        context.base = base
+        low = layer.masked(rows @ down.T)
+        base = context.base = layer.base
+        context.masked = layer.masked
         context.prepare = prepare
         context.save_for_backward(weight, down, up, low, *inputs)
         y = low @ up.T if base.bias is None else torch.addmm(base.bias, low, up.T)
@@ -48,7 +49,7 @@ class Summed(torch.autograd.Function):
         with torch.enable_grad():
             x = context.prepare(*inputs)
         gradient = gradient.reshape(-1, gradient.shape[-1])
-        of_low = gradient @ up
+        of_low = context.masked(gradient @ up)
         of_down = of_low.T @ x.detach().reshape(-1, x.shape[-1])
         of_up = gradient.T @ low
         if not any(wanted):

@@ -13,11 +13,13 @@ from ...ahead import ahead
 from ...captions.draw import Draw
 from ...dataset.caption_set import CaptionSet, Picks
 from ...families.model import Conditioning, Model
-from ...randomness import generator, uniform
+from ...randomness import derive, generator, uniform
 from ...runs.job import Job
+from ...settings import TrainSettings
 from ..batch import Batch
 from ..predictor import Predictor
-from .latents import LatentCache
+from .latents import LatentCache, View
+from .noise import shaped_noise
 from .room import Room
 
 _DEPTH = 4
@@ -111,18 +113,37 @@ def _rows(step: _Planned) -> int:
 
 
 def prepare(job: Job, cache: LatentCache, share: Share) -> Batch:
+    settings = job.settings
     picks = share.picks
     columns = []
+    perturbations = []
     keys = job.captions.keys(picks)
-    for row, key, flip in zip(picks.rows, keys, uniform(keys, "flip").tolist(), strict=True):
+    flips = uniform(keys, "flip").tolist()
+    for row, framing, key, flip in zip(picks.rows, job.plan.framings_of(picks), keys, flips, strict=True):
         picture = job.pictures[row]
-        framing = job.framings[row]
-        mean, deviation, mask = cache.read((row, flip < job.flip_chances[row]))
+        mean, deviation, mask = cache.read(View(row, framing, flip < job.flip_chances[row]))
         posterior_noise, noise = generator(key, "noise").standard_normal((2, *mean.shape), np.float32)
-        if offset := job.settings.noise_offset:  # Guttenberg, 2023
-            noise = noise + offset * generator(key, "offset").standard_normal((len(noise), 1, 1), np.float32)
-        weights = mask * (job.captions.dataset.examples[row].loss_scale * share.weight)
+        latents = mean + deviation * posterior_noise
+        weights = _mask_weights(mask, key, settings) * (job.captions.dataset.examples[row].loss_scale * share.weight)
         geometry = (picture.height, picture.width, framing.top, framing.left, framing.height, framing.width)
-        columns.append((mean + deviation * posterior_noise, noise, weights, uniform(key, "time")[0], geometry))
+        columns.append(
+            (latents, shaped_noise(noise, latents, key, settings), weights, uniform(key, "time")[0], geometry)
+        )
+        if strength := settings.input_perturbation:  # Ning et al., 2023
+            perturbations.append(strength * generator(key, "perturbation").standard_normal(mean.shape, np.float32))
+    extras = {}
+    if perturbations:
+        extras["perturbation"] = torch.from_numpy(np.array(perturbations))
+    if settings.drops_out:
+        extras["dropout_keys"] = torch.from_numpy(derive(keys, "dropout").astype(np.uint32).astype(np.int64))
     tensors = (torch.from_numpy(np.array(column, np.float32)) for column in zip(*columns, strict=True))
-    return Batch._make([*tensors, share.tokens, share.text])
+    return Batch._make([*tensors, share.tokens, share.text, extras])
+
+
+def _mask_weights(mask: np.ndarray, key: int, settings: TrainSettings) -> np.ndarray:
+    if not settings.masked_loss:
+        return mask
+    if uniform(key, "unmasked")[0] < settings.unmasked_probability:
+        return np.ones_like(mask)
+    mask = np.maximum(mask, np.float32(settings.unmasked_weight))
+    return mask / max(mask.mean(), 1e-6) if settings.normalise_masks else mask

@@ -1,11 +1,13 @@
 """The cache of latents and masks. A file's name holds all that its content depends on, so it cannot go stale."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from PIL import Image
 
 from ...ahead import ahead
 from ...cache import trim_cache
-from ...dataset.images.buckets import fit
+from ...dataset.images.buckets import Framing, fit
 from ...dataset.images.loading import file_digest, load_mask, load_pixels, mask_file
 from ...dataset.survey import THREADS
 from ...errors import TagloomError
@@ -23,9 +25,14 @@ from ...runs.job import Job
 from ..machine.hardware import Hardware
 from .cache_entries import Arrays, is_whole, read_entry, read_unsummed_entry, write_entry
 
-View = tuple[int, bool]  # an example's row, and whether it is mirrored
 _VERSION = 2  # raise it when the same file would give other pixels
 _ENCODING_BYTES = 4000  # for each pixel, at the VAE's peak in fp32
+
+
+class View(NamedTuple):
+    row: int
+    framing: Framing
+    mirrored: bool = False
 
 
 class LatentCache:
@@ -36,30 +43,34 @@ class LatentCache:
 
     def read(self, view: View) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The latents' mean and deviation, and a mask in 0..1."""
-        row, mirrored = view
         stored = _trusted(self._path(view))
         mask = np.ones_like(stored["mean"][:1])
         if self._job.settings.masked_loss:
-            mask *= _trusted(self._mask_path(row))["mask"][:, :: -1 if mirrored else 1] / 255
+            mask *= _trusted(self._mask_path(view))["mask"][:, :: -1 if view.mirrored else 1] / 255
         return stored["mean"], stored["deviation"], mask
 
     def fill(self, hardware: Hardware) -> Iterator[tuple[int, int]]:
         """Encode what is missing, yielding how many of how many are done. With nothing missing, no VAE loads."""
         chances = self._job.flip_chances
-        views = {self._path(v): v for row, p in enumerate(chances) for v in ((row, p == 1), (row, p > 0))}
+        upright = [View(row, framing) for framings in self._job.plan.framings for row, framing in enumerate(framings)]
+        views = {}
+        for view in upright:
+            for mirrored in (chances[view.row] == 1, chances[view.row] > 0):
+                trained = view._replace(mirrored=mirrored)
+                views[self._path(trained)] = trained
         masks = {}
         if self._job.settings.masked_loss:
-            masks = {self._mask_path(row): row for row in range(len(chances))}
+            masks = {self._mask_path(view): view for view in upright}
         team = hardware.team
         grown = bool(self._job.checkpoint.pickle or masks)
         parts = [slice(team.rank, None, team.size)]
         if team.size > 1:  # if the machines share no cache, one process on each then makes the others' parts
             parts.append(slice(None) if team.local_rank == 0 else slice(0))
         for part in parts:
-            rows = [row for path, row in list(masks.items())[part] if not self._has(path, row)]
-            deque(ahead(self._write_mask, rows, THREADS, THREADS), 0)
+            unmasked = [view for path, view in list(masks.items())[part] if not self._has(path, view.row)]
+            deque(ahead(self._write_mask, unmasked, THREADS, THREADS), 0)
             own = list(views.items())[part]
-            found = ahead(lambda entry: self._has(entry[0], entry[1][0]), own, THREADS, 4 * THREADS)
+            found = ahead(lambda entry: self._has(entry[0], entry[1].row), own, THREADS, 4 * THREADS)
             if missing := [view for (_, view), has in zip(own, found, strict=True) if not has]:
                 grown = True
                 yield from self._encode(sorted(missing, key=self._size), hardware)
@@ -87,7 +98,8 @@ class LatentCache:
         yield done, len(views)
         autoencoder = self._model.load_autoencoder(hardware.device)
         # One at a time on a CPU: there the others in a batch would change an image's last bits.
-        most = min(max((hardware.free_bytes() or 0) // (2 * _ENCODING_BYTES * self._job.resolution**2), 1), 8)
+        largest = max(math.prod(self._size(view)) for view in views)
+        most = min(max((hardware.free_bytes() or 0) // (2 * _ENCODING_BYTES * largest), 1), 8)
         pictures = ahead(self._pixels, views, THREADS, max(THREADS, 2 * most))
         for _, alike in groupby(views, self._size):
             while group := list(islice(alike, most)):
@@ -105,15 +117,15 @@ class LatentCache:
                 yield done, len(views)
 
     def _size(self, view: View) -> tuple[int, int]:
-        return self._job.framings[view[0]][:2]
+        return view.framing[:2]
 
     def _path(self, view: View) -> Path:
-        row, mirrored = view
+        row, _, mirrored = view
         width, height = self._size(view)  # the crop follows from the size
         return self._folder / f"{self._digest(row)}-{width}x{height}{'-mirrored' if mirrored else ''}.safetensors"
 
-    def _mask_path(self, row: int) -> Path:
-        name = f"{self._job.pictures[row].mask}-{self._path((row, False)).name}"
+    def _mask_path(self, view: View) -> Path:
+        name = f"{self._job.pictures[view.row].mask}-{self._path(view._replace(mirrored=False)).name}"
         return cache_folder() / "masks" / f"v{_VERSION}-{self._model.latent_step}" / name
 
     def _source(self, row: int) -> str:
@@ -122,18 +134,18 @@ class LatentCache:
         return path
 
     def _pixels(self, view: View) -> torch.Tensor:
-        row, mirrored = view
-        picture = load_pixels(self._source(row), partial(fit, framing=self._job.framings[row]))
+        row, framing, mirrored = view
+        picture = load_pixels(self._source(row), partial(fit, framing=framing))
         pixels = torch.from_numpy(np.array(picture))
         return pixels.flip(1) if mirrored else pixels
 
-    def _write_mask(self, row: int) -> None:
+    def _write_mask(self, view: View) -> None:
+        row, framing, _ = view
         path = self._source(row)
-        framing = self._job.framings[row]
         _check_unchanged(f"The mask of {path}", mask_file(path), self._job.pictures[row].mask)
         size = framing.width // self._model.latent_step, framing.height // self._model.latent_step
         mask = load_mask(path, partial(fit, framing=framing)).resize(size, Image.Resampling.BOX)
-        write_entry(self._mask_path(row), {"mask": np.array(mask)})
+        write_entry(self._mask_path(view), {"mask": np.array(mask)})
 
 
 def _trusted(path: Path) -> Arrays:

@@ -1,7 +1,8 @@
 """All that training changes, which is what a state holds."""
 
-from contextlib import AbstractContextManager
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -20,4 +21,16 @@ class Learner(NamedTuple):
 
     def saved_weights(self) -> AbstractContextManager[None]:
         """Within this, the weights are those that a save would hold."""
-        return self.average.applied()
+        return self._optimizers_average() if self.optimizer_spec.averages else self.average.applied()
+
+    @contextmanager
+    def _optimizers_average(self) -> Iterator[None]:
+        optimizer: Any = next(iter(self.updater.owners.values()))[0]
+        held = [weight.detach().to("cpu", copy=True) for weight in self.parameters.values()]
+        optimizer.eval()
+        try:
+            yield
+        finally:
+            optimizer.train()
+            for weight, values in zip(self.parameters.values(), held, strict=True):  # the way back is not exact
+                weight.data.copy_(values)

@@ -12,18 +12,30 @@ from ..machine.sharding import laid_out_like, whole
 Owners = dict[str, tuple[Optimizer, Tensor]]
 
 
+_IN_GROUP = "group."  # before a key, under the name of the group's first weight
+_SET_BY_TAGLOOM = ("params", "lr", "peak_lr", "weight_decay")
+
+
 def read_state(owners: Owners, spec: OptimizerSpec) -> tuple[dict[str, Tensor], dict[str, Any]]:
     tensors = {}
     numbers = {}
     for name, (optimizer, parameter) in owners.items():
-        for key, value in optimizer.state[parameter].items():
+        state = dict(optimizer.state[parameter])
+        if spec.has_group_state:
+            for key, value in _group_led_by(optimizer, parameter).items():
+                if key not in _SET_BY_TAGLOOM and not isinstance(value, tuple):
+                    state[_IN_GROUP + key] = value
+        for key, value in state.items():
             if isinstance(value, Tensor):
                 # bitsandbytes shares its tables between weights, which a file cannot.
                 tensors[f"{name}/{key}"] = whole(value.clone() if key.startswith("qmap") else value).contiguous()
             else:
                 numbers[f"{name}/{key}"] = value
-    group = optimizer.param_groups[0]
-    return tensors, numbers | {key: group[key] for key in spec.group_state if key in group}
+    return tensors, numbers
+
+
+def _group_led_by(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
+    return next((group for group in optimizer.param_groups if group["params"][0] is parameter), {})
 
 
 def write_state(owners: Owners, stored: dict[str, Any]) -> None:
@@ -31,7 +43,10 @@ def write_state(owners: Owners, stored: dict[str, Any]) -> None:
     for entry, value in stored.items():
         name, _, key = entry.rpartition("/")
         optimizer, parameter = owners[name] if name else next(iter(owners.values()))
-        if not name:
+        if key.startswith(_IN_GROUP):
+            own = laid_out_like(parameter, value) if isinstance(value, Tensor) else value
+            _group_led_by(optimizer, parameter)[key.removeprefix(_IN_GROUP)] = own
+        elif not name:  # as states of format 2 hold Prodigy's
             for group in optimizer.param_groups:
                 group[key] = value
         elif isinstance(value, Tensor):

@@ -1,5 +1,7 @@
 """From a loss to changed weights: all at once after the backward pass, or each weight during it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -43,9 +45,13 @@ class WholeUpdater:
         self.scaler = hardware.loss_scaler()
         self.optimizer = make_optimizer(adapter.parameters, adapter.roles, settings, hardware)
         self.owners: Owners = {name: (self.optimizer, parameter) for name, parameter in adapter.parameters.items()}
-        self.replayable = settings.optimizer_spec.native and not self.scaler.is_enabled() and hardware.team.size == 1
+        is_alone = hardware.team.size == 1
+        is_steady = not (self.scaler.is_enabled() or settings.text_encoder_steps)
+        self.replayable = settings.optimizer_spec.native and is_steady and is_alone
+        self._resting: list[Tensor] = []
 
     def begin(self, number: int) -> None:
+        self._resting = [self._adapter.parameters[name] for name in _resting(self._adapter, self._settings, number)]
         set_rates([self.optimizer], rate_share(self._settings, number))
 
     def update(self) -> None:
@@ -53,12 +59,36 @@ class WholeUpdater:
         for leaf in self._adapter.leaves:
             if leaf.grad is not None and not self._sharded:
                 self._team.all_reduce(leaf.grad)
+        with _without_gradients(self._resting):
+            self._step()
+        self._adapter.constrain()
+        self._adapter.clear_gradients()
+
+    def _step(self) -> None:
         if self._settings.max_grad_norm:
             self.scaler.unscale_(self.optimizer)
             torch.nn.utils.clip_grad_norm_(self._adapter.leaves, self._settings.max_grad_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self._adapter.clear_gradients()
+
+
+def _resting(adapter: Adapter, settings: TrainSettings, number: int) -> list[str]:
+    """The weights that this step leaves alone."""
+    if not settings.text_encoder_steps or number <= settings.text_encoder_steps:
+        return []
+    return [name for name, role in adapter.roles.items() if role.of_text_encoder]
+
+
+@contextmanager
+def _without_gradients(weights: list[Tensor]) -> Iterator[None]:
+    gradients = [weight.grad for weight in weights]
+    for weight in weights:
+        if weight.grad is not None:
+            weight.grad.zero_()  # it may be a view of what is clipped
+        weight.grad = None
+    yield
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient
 
 
 class FusedUpdater:
@@ -67,6 +97,7 @@ class FusedUpdater:
     replayable = False
 
     def __init__(self, adapter: Adapter, settings: TrainSettings, hardware: Hardware, seed: int) -> None:
+        self._adapter = adapter
         self._settings = settings
         self._seed = seed
         self.scaler = hardware.loss_scaler()
@@ -79,6 +110,8 @@ class FusedUpdater:
 
     def begin(self, number: int) -> None:
         set_rates((optimizer for optimizer, _ in self.owners.values()), rate_share(self._settings, number))
+        for name in _resting(self._adapter, self._settings, number):
+            self._adapter.parameters[name].requires_grad_(False)
         self._generator.manual_seed(derive(self._seed, "rounding", number).item())
 
     def update(self) -> None:

@@ -13,6 +13,7 @@ from ...files import publishing
 from ...runs.account import Account
 from ...runs.job import Job
 from ...runs.run import Run
+from ...runs.timetable import Timetable
 from ..data.latents import LatentCache
 from ..machine.failures import is_out_of_memory
 from ..machine.stop import Stop
@@ -42,6 +43,7 @@ class Outputs:
     ) -> None:
         self._run = run
         self._job = job
+        self._timetable = Timetable(job.settings, job.plan, job.first_step, job.last_step)
         self._predictor = predictor
         self._learner = learner
         self._cache = cache
@@ -54,11 +56,10 @@ class Outputs:
     def check_space(self, step: int) -> None:
         settings = self._job.settings
         run = self._run
-        coming = (self._job.last_step - 1) // settings.state_interval - step // settings.state_interval + 1
         states = 0
         if step < self._job.last_step:  # a new state is whole before an old one goes
-            states = min(coming, max(settings.keep_states + 1 - len(run.states()), 1))
-        models = min(coming, _SAVES_AHEAD) if settings.save_every else 1
+            states = min(self._timetable.states_after(step), max(settings.keep_states + 1 - len(run.states()), 1))
+        models = min(self._timetable.models_after(step), _SAVES_AHEAD)
         needed = states * state_bytes(self._learner) + models * self._predictor.adapter.export_bytes()
         if needed > (free := shutil.disk_usage(run.folder).free):
             cause = f"this run needs {_size(needed)}, and its disk has {_size(free)} free"
@@ -66,7 +67,7 @@ class Outputs:
 
     def after(self, step: int) -> bool:
         """Returns whether to stop here."""
-        if self._is_due(step, self._job.settings.state_interval):
+        if self._timetable.has_state(step):
             self._save_state(step)
         self.complete(step)
         if stopping := self._stopping() and step < self._job.last_step:
@@ -76,26 +77,21 @@ class Outputs:
 
     def complete(self, step: int) -> None:
         """Make what is due at this step and missing. A kill may have come between a state and these."""
-        job = self._job
-        settings = job.settings
         run = self._run
         journal = self._journal
-        if settings.save_every and step % settings.save_every == 0 and job.first_step < step < job.last_step:
+        if self._timetable.has_save(step):
             self._export(step)
-        if self._job.held_out and self._is_due(step, settings.state_interval):
+        if self._job.held_out and self._timetable.has_state(step):
             self._stepper.make_room()
             with journal.aside("Validating"), self._learner.saved_weights():
                 if (loss := validation_loss(self._predictor, self._job, self._cache, self._stopping)) is not None:
                     journal.validated(loss)
-        if settings.samples and self._is_due(step, settings.sample_every or settings.state_interval):
+        if self._timetable.has_samples(step):
             self._sample(step)
         if step == self._job.last_step and not self._team.any(run.has_result()):
             self._write_model(step, run.result)
             if self._team.leads:
                 run.extension_mark.unlink(missing_ok=True)
-
-    def _is_due(self, step: int, interval: int) -> bool:
-        return step % interval == 0 or step in (self._job.first_step, self._job.last_step)
 
     def _save_state(self, step: int) -> None:
         if not self._team.any((state := self._run.state_at(step)).folder.exists()):
@@ -129,7 +125,7 @@ class Outputs:
                 ):
                     if not self._team.leads:
                         break
-                    (details := PngInfo()).add_text("Description", prompts[number])
+                    (details := PngInfo()).add_text("Description", prompts[number].text)
                     with publishing(paths[number]) as scratch:
                         image.save(scratch, "PNG", pnginfo=details)
                     self._journal.sampled(number, image)

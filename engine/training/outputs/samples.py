@@ -1,7 +1,8 @@
 """Drawing pictures with the weights as they are, always from the same noise."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 from ...captions.caption import parse_caption
 from ...dataset.caption_set import CaptionSet
 from ...families.model import Conditioning
+from ...families.table import family_of
 from ...randomness import generator
+from ...settings.prompts import SamplePrompt
 from ..data.batches import tokenize
 from ..objectives import Predict
 from ..predictor import Predictor
@@ -19,49 +22,61 @@ from ..predictor import Predictor
 _DECODING_BYTES = 10_000  # for each pixel, at the VAE's peak in fp32
 
 
-def starting_noise(predictor: Predictor, seed: int, number: int) -> Tensor:
-    side = predictor.settings.resolution // predictor.model.latent_step
-    shape = (1, predictor.model.latent_channels, side, side)
+def starting_noise(predictor: Predictor, seed: int, number: int, prompt: SamplePrompt | None = None) -> Tensor:
+    """A prompt's own seed gives the noise that it gives in ComfyUI."""
+    prompt = prompt or SamplePrompt("")
+    model = predictor.model
+    step = family_of(model.checkpoint).side_step
+    width, height = predictor.settings.only_size or [predictor.settings.resolution] * 2
+    sides = (side // step * step // model.latent_step for side in (prompt.height or height, prompt.width or width))
+    shape = (1, model.latent_channels, *sides)
+    if prompt.seed is not None:
+        return torch.randn(shape, generator=torch.Generator().manual_seed(prompt.seed))
     return torch.from_numpy(generator(seed, "sample", number).standard_normal(shape, np.float32))
 
 
 def draw_samples(
-    predictor: Predictor, prompts: list[str], like: CaptionSet, stopping: Callable[[], bool] = bool
+    predictor: Predictor, prompts: Sequence[SamplePrompt], like: CaptionSet, stopping: Callable[[], bool] = bool
 ) -> Iterator[Image.Image]:
     """One for each prompt, or none once `stopping`. The seed and the token limit are those of `like`."""
     settings = predictor.settings
     latents = []
-    texts = like.of_prompts(map(parse_caption, [settings.sample_negative or "", *prompts]))
+    usual = settings.sample_negative or ""
+    pairs = [(usual if prompt.negative is None else prompt.negative, prompt.text) for prompt in prompts]
+    distinct = list(dict.fromkeys(chain(*pairs)))
+    texts = like.of_prompts(map(parse_caption, distinct))
     with predictor.evaluating():
         text = predictor.encode(tokenize(predictor.model, texts, texts.once())[0])
-        for number in range(len(prompts)):
-            predict = _guided(predictor, {name: tensor[[0, number + 1]] for name, tensor in text.items()})
-            noise = starting_noise(predictor, like.recipe.seed, number).to(predictor.hardware.device)
-            for denoised in predictor.objective.denoise(predict, noise, settings.sample_steps):  # noqa: B007
+        for number, (prompt, pair) in enumerate(zip(prompts, pairs, strict=True)):
+            own = {name: tensor[list(map(distinct.index, pair))] for name, tensor in text.items()}
+            predict = _guided(predictor, own, prompt.cfg or settings.sample_cfg)
+            noise = starting_noise(predictor, like.recipe.seed, number, prompt).to(predictor.hardware.device)
+            for denoised in predictor.objective.denoise(predict, noise, prompt.steps or settings.sample_steps):  # noqa: B007
                 if stopping():
                     return
             latents.append(denoised)
     autoencoder = predictor.model.load_autoencoder(predictor.hardware.device)
     free = predictor.hardware.free_bytes()
-    tile = settings.resolution if free is None else max(256, math.isqrt(free // _DECODING_BYTES) // 128 * 128)
     for one in latents:
+        tile = max(one.shape[2:]) * predictor.model.latent_step
+        if free is not None:
+            tile = max(256, math.isqrt(free // _DECODING_BYTES) // 128 * 128)
         with torch.no_grad():
             pixels = autoencoder.decode(one, tile)[0].nan_to_num().add(1).mul(127.5).round().clamp(0, 255)
         yield Image.fromarray(pixels.permute(1, 2, 0).to("cpu", torch.uint8).numpy())
 
 
-def _guided(predictor: Predictor, text: Conditioning) -> Predict:
+def _guided(predictor: Predictor, text: Conditioning, scale: float) -> Predict:
     """With classifier-free guidance (Ho and Salimans, 2022). `text` holds the negative prompt, then the prompt."""
-    side = predictor.settings.resolution
-    scale = predictor.settings.sample_cfg
     if not predictor.model.takes_cfg:
         text = {name: tensor[1:] for name, tensor in text.items()}
     if "guidance" in text:
         text = text | {"guidance": text["guidance"] * scale}
     count = len(text["states"])
-    geometry = torch.tensor([[side, side, 0, 0, side, side]] * count, device=predictor.hardware.device).float()
 
     def predict(latents: Tensor, time: Tensor) -> Tensor:
+        size = [side * predictor.model.latent_step for side in latents.shape[2:]]
+        geometry = torch.tensor([[*size, 0, 0, *size]] * count, device=latents.device).float()
         predicted = predictor.predict(latents.repeat(count, 1, 1, 1), time.repeat(count), text, geometry)
         return predicted[:1].lerp(predicted[-1:], scale)
 

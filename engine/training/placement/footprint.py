@@ -69,7 +69,10 @@ def meta_batch(predictor: Predictor, workload: Workload, images: int = 1) -> Bat
         latents = torch.empty(images, model.latent_channels, *sides)
         tokens = torch.empty(images, *workload.tokens, dtype=torch.int64)
         text = {} if predictor.settings.train_text_encoder else model.stand_in_text(tokens)
-        return Batch(latents, latents, latents[:, :1], torch.empty(images), torch.empty(images, 6), tokens, text)
+        extras = {"dropout_keys": torch.empty(images, dtype=torch.int64)} if predictor.settings.drops_out else {}
+        return Batch(
+            latents, latents, latents[:, :1], torch.empty(images), torch.empty(images, 6), tokens, text, extras
+        )
 
 
 def count_footprint(checkpoint: Checkpoint, settings: TrainSettings, workload: Workload, precision: str) -> Footprint:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from ...families.checkpoint import Checkpoint
@@ -45,7 +46,7 @@ def choose_placement(job: Job, settings: TrainSettings, model: Model, hardware: 
 
 
 def workload_of(job: Job, model: Model) -> Workload:
-    largest = max(job.framings, key=lambda framing: framing.width * framing.height)
+    largest = max(chain(*job.plan.framings), key=lambda framing: framing.width * framing.height)
     first = job.captions.only(job.captions.dataset.examples[:1])
     tokens, _ = tokenize(model, first, first.once())
     return Workload(largest.height, largest.width, tokens.shape[1:])

@@ -150,7 +150,7 @@ def pass_shapes(job: Job, latent_step: int, team: Team, images_at_once: int, don
     size = job.settings.accumulation
     shapes: Counter[Shape] = Counter()
     for picks in islice(job.plan.batches(done * size), min((job.last_step - done) * size, _BATCHES_AHEAD)):
-        framing = job.framings[picks.rows[0]]
+        framing = job.plan.framings_of(picks)[0]
         for places in team.shares(len(picks.rows), job.settings.batch_size):
             for images in part_sizes(max(len(places), 1), images_at_once):
                 shapes[images, framing.height // latent_step, framing.width // latent_step] += 1

@@ -39,6 +39,13 @@ class TuningRecord:
             (hardware.card, hardware.precision, hardware.team.size, versions()),
             (checkpoint.family, placement.blocks, settings.mode, settings.dora, settings.train_text_encoder),
             (settings.resolution, settings.batch_size, settings.accumulation, settings.fused_backward),
+            (
+                settings.layers,
+                settings.layer_filter,
+                settings.train_norms,
+                settings.drops_out,
+                settings.more_resolutions,
+            ),
             (placement.images_at_once, placement.eight_bit, bool(placement.checkpointed), bool(placement.swapped)),
         )
         path = cache_folder() / "tagloom-tuning" / f"{text_key(repr(facts)):016x}.json"

@@ -1,0 +1,234 @@
+"""The arguments of kohya's sd-scripts, with their defaults."""
+
+import math
+from typing import Any
+
+from ..dataset.formats.concepts import is_on
+from ..errors import TagloomError
+from ..files import read_text
+from ..settings.optimizers import split_arguments
+from .kohya_data import put_data
+from .kohya_network import put_network
+from .shared_keys import PRECISIONS, put_optimizer, put_optimizer_arguments, put_prompts
+from .translation import Translation
+
+_NO_EFFECT = """
+    log_* logging_dir console_log_* wandb_* huggingface_* save_state* async_upload metadata_* no_metadata output_*
+    training_comment config_file output_config save_model_as use_safetensors save_last_n_* mem_eff_* xformers sdpa
+    diffusers_xformers attn_mode split_attn *_data_loader_* num_cpu_* cache_* *_cache_* skip_cache_check vae_*
+    *_half_vae text_encoder_batch_size mixed_precision full_fp16 full_bf16 fp8_* gradient_checkpointing *offload*
+    *blocks_to_swap lowram lowvram highvram torch_compile dynamo_* compile* ddp_* disable_mmap_* split_mode
+    fused_optimizer_groups tokenizer_cache_dir t5xxl_device t5xxl_dtype sample_* validate_every_* validation_seed
+    max_validation_steps debug_dataset v2 sdxl clip_g logit_mean logit_std mode_scale qwen3_max_token_length
+    t5_max_token_length t5_tokenizer_path qwen_image_vae_2d huber_* discrete_flow_shift lr_scheduler_num_cycles
+    lr_scheduler_power
+"""
+_FAR_END = 10**6  # steps, for a schedule whose waves have a fixed length
+_NETWORK_KEYS = ("network_module", "network_dim", "network_alpha", "network_args", "unet_lr", "text_encoder_lr")
+_SCHEDULES = {
+    **dict.fromkeys(("constant", "constant_with_warmup", "adafactor"), "constant"),
+    **{name: name for name in ("linear", "cosine", "cosine_with_restarts", "polynomial", "rex")},
+    "cosine_with_min_lr": "cosine",
+}
+_LOSSES = {"l2": "mse", "l1": "l1", "huber": "pseudo_huber", "smooth_l1": "smooth_l1", "plain_huber": "huber"}
+_SAMPLERS = {"ddim": "ddim", "euler": "euler", "k_euler": "euler", "euler_a": "euler_a", "k_euler_a": "euler_a"}
+
+
+def translate_kohya(recipe: Translation) -> None:
+    recipe.ignore(_NO_EFFECT)
+    recipe.family = recipe.family or _family(recipe)
+    is_flow = recipe.family in ("flux", "anima")
+    is_network = any(recipe.take(key) for key in _NETWORK_KEYS)
+    if is_network:
+        put_network(recipe)
+    else:
+        recipe.put("mode", "full")
+    _put_models(recipe)
+    put_data(recipe)
+    _put_length(recipe)
+    _put_optimizer(recipe)
+    _put_rates(recipe, is_network, is_flow)
+    _put_schedule(recipe)
+    _put_loss(recipe)
+    if is_flow:
+        _put_flow(recipe)
+    recipe.copy_if_on(seed="seed", save_every="save_every_n_steps", fused_backward="fused_backward_pass")
+    recipe.choose("save_precision", "save_precision", PRECISIONS)
+    _put_samples(recipe)
+
+
+def _family(recipe: Translation) -> str:
+    """The Stable Diffusions take the same settings. Only clip_skip needs them told apart."""
+    module = str(recipe.source.get("network_module")).lower()
+    if "flux" in module or recipe.source.get("ae"):
+        return "flux"
+    if "anima" in module or recipe.source.get("qwen3"):
+        return "anima"
+    return "sdxl" if is_on(recipe.source.get("sdxl")) else "sd15"
+
+
+def _put_models(recipe: Translation) -> None:
+    recipe.copy("pretrained_model_name_or_path", "model")
+    for key, name in (("vae", "vae_file"), ("ae", "vae_file"), ("clip_l", "clip_file"), ("t5xxl", "text_encoder_file")):
+        recipe.copy(key, name)
+    recipe.copy("qwen3", "text_encoder_file")
+    if recipe.family == "sd15":
+        recipe.copy_if_on(clip_skip="clip_skip")
+    recipe.ignore("clip_skip")
+    if recipe.is_on("v_parameterization"):
+        recipe.put("prediction", "v_prediction", "v_parameterization")
+        recipe.copy_if_on(scale_v_loss="scale_v_pred_loss_like_noise_pred", zero_terminal_snr="zero_terminal_snr")
+
+
+def _put_length(recipe: Translation) -> None:
+    """Repeats of the whole dataset are only longer epochs."""
+    repeats = recipe.number("dataset_repeats", 1) or 1
+    epochs = {"epochs": "max_train_epochs", "save_every_epochs": "save_every_n_epochs"}
+    for name, key in (epochs | {"sample_every_epochs": "sample_every_n_epochs"}).items():
+        if count := recipe.number(key):
+            recipe.put(name, count * repeats, key)
+    if "epochs" in recipe.settings:
+        recipe.ignore("max_train_steps")
+    else:
+        recipe.put("steps", recipe.number("max_train_steps") or 1600, "max_train_steps")
+    recipe.copy_if_on(batch_size="train_batch_size", accumulation="gradient_accumulation_steps")
+
+
+def _arguments(recipe: Translation, key: str) -> dict[str, Any]:
+    value = recipe.take(key, "")
+    try:
+        return split_arguments(" ".join(map(str, value)) if isinstance(value, list) else str(value))
+    except TagloomError:
+        recipe.refuse(key)
+        return {}
+
+
+def _put_optimizer(recipe: Translation) -> None:
+    usual = "adamw8bit" if recipe.is_on("use_8bit_adam") else "adamw"
+    optimizer = put_optimizer(recipe, "optimizer_type", "lion" if recipe.is_on("use_lion_optimizer") else usual)
+    arguments = _arguments(recipe, "optimizer_args")
+    if optimizer == "adafactor":
+        arguments = {"scale_parameter": True, "relative_step": True} | arguments
+    put_optimizer_arguments(recipe, optimizer, arguments, "optimizer_args")
+    recipe.copy("max_grad_norm", "max_grad_norm")
+
+
+def _put_rates(recipe: Translation, is_network: bool, is_flow: bool) -> None:
+    rate = recipe.number("learning_rate", 2e-6)
+    own_rate = recipe.number("unet_lr") or rate
+    recipe.put("learning_rate", own_rate, "unet_lr" if recipe.is_on("unet_lr") else "learning_rate")
+    keys = ("text_encoder_lr", "learning_rate_te", "learning_rate_te1", "learning_rate_te2")
+    given = [key for key in keys if recipe.take(key) is not None]
+    for key in given:
+        if isinstance(listed := recipe.source[key], list):  # one for each encoder
+            recipe.source[key] = listed[0] if listed and listed == listed[:1] * len(listed) else "several"
+    rates = [recipe.number(key) for key in given]
+    if is_network:
+        is_cached = is_flow and recipe.is_on("cache_text_encoder_outputs")
+        trains = not (recipe.is_on("network_train_unet_only") or is_cached)
+    else:
+        trains = recipe.is_on("train_text_encoder", any(rates))
+    trains = trains and (any(rates) or not given) and recipe.number("stop_text_encoder_training") >= 0
+    recipe.put("train_text_encoder", trains, *(given or ["network_train_unet_only"]), "train_text_encoder")
+    if trains:
+        recipe.copy_if_on(text_encoder_steps="stop_text_encoder_training")
+        if len(set(filter(None, rates))) > 1:
+            recipe.refuse(given[-1])
+        if (text_rate := next(filter(None, rates), rate)) != own_rate:
+            recipe.put("text_encoder_lr", text_rate, *given)
+
+
+def _put_schedule(recipe: Translation) -> None:
+    recipe.put("warmup_steps", 0)
+    if recipe.word("optimizer_type").replace("_", "").endswith("schedulefree"):  # kohya gives these no schedule
+        recipe.ignore("lr_*")
+        return
+    if recipe.take("lr_scheduler_type"):
+        _put_torch_schedule(recipe)
+        return
+    recipe.choose("lr_scheduler", "schedule", _SCHEDULES, "constant")
+    warmup = recipe.number("lr_warmup_steps")
+    if recipe.word("lr_scheduler", "constant") != "constant":
+        recipe.put("warmup_share" if 0 < warmup < 1 else "warmup_steps", warmup, "lr_warmup_steps")
+    recipe.copy_if_on(schedule_cycles="lr_scheduler_num_cycles", schedule_power="lr_scheduler_power")
+    if recipe.word("lr_scheduler") == "cosine_with_min_lr":
+        recipe.copy_if_on(schedule_floor="lr_scheduler_min_lr_ratio")
+    recipe.ignore("lr_scheduler_min_lr_ratio")
+
+
+def _put_torch_schedule(recipe: Translation) -> None:
+    """CosineAnnealingLR falls for T_max steps, and rises again."""
+    recipe.ignore("lr_scheduler lr_warmup_steps")
+    arguments = _arguments(recipe, "lr_scheduler_args")
+    try:
+        half_wave = float(arguments.pop("T_max"))
+        floor = float(arguments.pop("eta_min", 0)) / recipe.settings["learning_rate"]
+        cycles = _FAR_END / (2 * half_wave)
+    except (KeyError, ValueError, ZeroDivisionError):
+        cycles = math.nan
+    if not recipe.word("lr_scheduler_type").endswith("cosineannealinglr") or arguments or math.isnan(cycles):
+        recipe.refuse("lr_scheduler_type")
+        return
+    recipe.put("schedule", "cosine_waves", "lr_scheduler_type")
+    for name, value in (("total_steps", _FAR_END), ("schedule_cycles", cycles), ("schedule_floor", floor)):
+        recipe.put(name, value, "lr_scheduler_args")
+
+
+def _put_loss(recipe: Translation) -> None:
+    recipe.choose("loss_type", "loss", _LOSSES)
+    if recipe.settings.get("loss") not in (None, "mse", "l1"):
+        recipe.copy("huber_c", "huber_delta", 0.1)
+        recipe.copy("huber_schedule", "huber_schedule", "snr")
+        recipe.require("huber_scale", 1)
+    recipe.copy_if_on(
+        min_snr_gamma="min_snr_gamma",
+        debiased_estimation="debiased_estimation_loss",
+        input_perturbation="ip_noise_gamma",
+        masked_loss="alpha_mask",
+    )
+    if recipe.family in ("flux", "anima"):  # kohya accepts these there, and draws plain noise
+        recipe.ignore("noise_offset* adaptive_noise_scale multires_noise_* min_timestep max_timestep")
+        return
+    recipe.copy_if_on(noise_offset="noise_offset", min_timestep="min_timestep", max_timestep="max_timestep")
+    if "noise_offset" in recipe.settings:
+        recipe.copy_if_on(adaptive_noise_scale="adaptive_noise_scale")
+    recipe.ignore("adaptive_noise_scale timestep_sampling sigmoid_scale model_prediction_type weighting_scheme")
+    recipe.ignore("guidance_scale t5xxl_max_token_length apply_t5_attn_mask")
+    recipe.copy_if_on(multires_noise_iterations="multires_noise_iterations")
+    recipe.copy("multires_noise_discount", "multires_noise_discount")
+
+
+def _put_flow(recipe: Translation) -> None:
+    is_flux = recipe.family == "flux"
+    sampling = recipe.word("timestep_sampling", "sigma" if is_flux else "sigmoid")
+    if sampling not in ("sigma", "uniform", "sigmoid", "shift", "flux_shift") or (
+        sampling == "flux_shift" and not is_flux
+    ):
+        recipe.refuse("timestep_sampling")
+    recipe.put("timestep_sampling", "uniform" if sampling in ("sigma", "uniform") else "sigmoid", "timestep_sampling")
+    if sampling in ("sigma", "shift"):
+        recipe.copy("discrete_flow_shift", "timestep_shift", 3 if is_flux else 1)
+    elif sampling != "flux_shift":
+        recipe.put("timestep_shift", 1, "timestep_sampling")
+    recipe.copy("sigmoid_scale", "sigmoid_scale")
+    neutral = ("uniform", "none") if sampling == "sigma" else ("uniform", "none", "logit_normal", "mode")
+    recipe.require("weighting_scheme", *neutral)
+    if is_flux:  # kohya's defaults for these two are not FLUX's
+        if recipe.word("model_prediction_type") != "raw":
+            recipe.refuse("model_prediction_type")
+        if recipe.number("guidance_scale", 3.5) != 1:
+            recipe.refuse("guidance_scale")
+        recipe.require("t5xxl_max_token_length", 512)
+
+
+def _put_samples(recipe: Translation) -> None:
+    recipe.copy_if_on(sample_every="sample_every_n_steps")
+    if not (recipe.settings.get("sample_every") or recipe.settings.get("sample_every_epochs")):
+        return
+    named = str(recipe.take("sample_prompts", ""))
+    lines = [] if named.lower().endswith((".txt", ".toml", ".json")) else named.splitlines()  # kohya_ss holds the text
+    if path := recipe.find(named, (".txt",)):
+        lines = read_text(path).splitlines()
+    put_prompts(recipe, lines, "sample_prompts")
+    if sampler := _SAMPLERS.get(recipe.word("sample_sampler")):
+        recipe.put("sampler", sampler, "sample_sampler")
