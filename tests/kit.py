@@ -16,6 +16,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from tagloom.engine.captions.caption import Caption
 from tagloom.engine.captions.recipe import Recipe
@@ -26,6 +27,8 @@ from tagloom.engine.families.table import FAMILIES, open_model
 from tagloom.engine.runs.events import EventWriter
 from tagloom.engine.runs.setup import create_run, plan_job
 from tagloom.engine.settings import TrainSettings
+from tagloom.engine.settings.presets import complete
+from tagloom.engine.training.adapters.adapter import make_adapter
 from tagloom.engine.training.data.batches import steps
 from tagloom.engine.training.loop import train
 from tagloom.engine.training.starting import load
@@ -209,3 +212,23 @@ def browser_page(address, width=1366, height=900):
 
 def gap(first, second):
     return ((first - second).norm() / second.norm()).item()
+
+
+LAYERS = [
+    (lambda: nn.Linear(24, 40), (2, 7, 24)),
+    (lambda: nn.Linear(24, 40, bias=False), (5, 24)),
+    (lambda: nn.Conv2d(12, 20, 1), (2, 12, 6, 5)),
+    (lambda: nn.Conv2d(12, 20, 3, stride=2, padding=1), (2, 12, 6, 5)),
+]
+
+
+def adapter_on(network, **settings):
+    """Of its one layer."""
+    model = Mock(
+        denoiser=network,
+        like=torch.empty(0),
+        lora_format="kohya",
+        fuse_projections=lambda _: {},
+        lora_targets=lambda *_: {"name": (network, "layer")},
+    )
+    return make_adapter(model, complete(TrainSettings(**settings), 64, None), seed=0)

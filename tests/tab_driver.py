@@ -43,7 +43,7 @@ class Tab:
             _settled(self.field(name)).fill(str(value))
 
     def tick(self, name):
-        _settled(self.field(name)).check()
+        _settled(self[name].locator("input[type=checkbox], input[value=on]").first).check()
 
     def press(self, words):
         """A panel's name, or a folded group's."""
@@ -78,6 +78,8 @@ def preview(tab, tagloom, data):
     expect(tab["gallery"].locator("img")).to_have_count(3)
     tab["gallery"].locator("img").nth(1).click()
     expect(tab["preview"]).to_contain_text("yellow_circle.png (11 of 12)")
+    assert_shows(10, "--preset", "character")
+    tab["shuffle_tags"].locator("input[value=off]").check()
     assert_shows(10)
     tab.tick("shuffle_tags")
     assert_shows(10, "--shuffle_tags")
@@ -115,7 +117,9 @@ def edit(tab, tagloom, folder):
     assert [(path.parent.parent.name, path.read_text()) for path in folder.rglob("a.txt")] == [
         (".tagloom-backup", "a cat, hat, bell")
     ]
-    tab.shows(record["caption"] for record in tagloom("captions", folder, "--json", "--epochs", 3).records)
+    tab.shows(
+        record["caption"] for record in tagloom("captions", folder, "--json", "--epochs", 3, "--shuffle_tags").records
+    )
 
 
 def train(tab, runs, data, steps, model=None):
@@ -125,7 +129,6 @@ def train(tab, runs, data, steps, model=None):
     tab.press("Train")
     for group in ("Training", "Optimizer", "Samples and validation", "Saving"):
         tab.press(group)
-    tab.tick("train_text_encoder")
     tab.fill(
         name="shapes",
         resolution=64,

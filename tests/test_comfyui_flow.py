@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from tagloom.engine.training.starting import load
 
 pytestmark = NEEDS_HOST
+EACH_ADAPTER = pytest.mark.parametrize("adapter", ["lora", "dora", "lokr", "loha"])
 SIGMA = 0.625
 FOLDERS = {"model": "diffusion_models", "vae_file": "vae"}
 
@@ -23,18 +24,25 @@ def host_files(comfy, folder, family, configs):
     files = separate_files(family, folder / family, folder)
     shutil.rmtree(folder / family)
     return {
-        name: path.rename(comfy.base / "models" / FOLDERS.get(name, "text_encoders") / f"{family}-{path.name}")
+        name: path.replace(comfy.base / "models" / FOLDERS.get(name, "text_encoders") / f"{family}-{path.name}")
         for name, path in files.items()
     }
 
 
-def trained_graph(comfy, folder, family, files, caption):
+def trained_graph(comfy, folder, family, files, caption, adapter):
     data = write(folder / "data", {"a.png": (128, 128), "a.txt": caption})
     graph = chain(data, family, steps=2, resolution=128, learning_rate=3e-3, rank=4, alpha=2)
     graph["cut"][1]["max_tokens"] = 0
     graph["samples"] = ("TagloomSampleSettings", {"samples": "off", "settings": ["parts", 0]})
     graph["parts"] = ("TagloomFLUXandAnimaSettings", {name: f.name for name, f in files.items() if name != "model"})
-    graph["train"][1]["checkpoint"] = files["model"].name
+    graph["train"][1] |= {
+        "checkpoint": files["model"].name,
+        "mode": adapter.replace("dora", "lora"),
+        "name": family + adapter,
+    }
+    graph["dora"] = ("TagloomLoRASettings", {"dora": adapter == "dora", "settings": ["layers", 0]})
+    graph["layers"] = ("TagloomNetworkSettings", {"layers": "all" if adapter == "lokr" else "usual"})
+    graph["parts"][1]["settings"] = ["dora", 0]
     comfy.forget()
     comfy.run(graph)
     return graph
@@ -74,7 +82,8 @@ def assert_agree(trainer, given, text, host, plain):
 
 
 @pytest.mark.comfyui
-def test_the_host_takes_every_key_of_a_flux_lora_and_predicts_the_same(comfy, tmp_path):
+@EACH_ADAPTER
+def test_the_host_takes_every_key_of_a_flux_lora_and_predicts_the_same(comfy, tmp_path, adapter):
     """With one block of each kind at full width. The host's T5 has a fixed depth, so it is given our text states."""
     configs = blank_configs("flux", tiny=False)
     configs["transformer"] |= {"num_layers": 1, "num_single_layers": 1}
@@ -83,24 +92,25 @@ def test_the_host_takes_every_key_of_a_flux_lora_and_predicts_the_same(comfy, tm
     t5 = {key: tensor.clone() for key, tensor in load_file(files["text_encoder_file"]).items()}
     telltale = "encoder.block.{}.layer.1.DenseReluDense.wi_1.weight".format  # by which the host knows T5-XXL
     save_file(t5 | {telltale(23): t5[telltale(0)].clone()}, files["text_encoder_file"])
-    graph, given = trained_graph(comfy, tmp_path, "flux", files, "a cat"), drawn_inputs()
+    graph, given = trained_graph(comfy, tmp_path, "flux", files, "a cat", adapter), drawn_inputs()
     text = {"states": torch.randn(1, 8, 4096), "pooled": torch.randn(1, 768), "guidance": torch.ones(1)}
     save_file(given | text, tmp_path / "given")
     plain, host = (probed(comfy, tmp_path, graph, strength) for strength in (0, 1))
-    run = comfy.run_named("flux")
+    run = comfy.run_named(f"flux{adapter}")
     assert_agree(load(run.job(), run.latest_state(), Mock())[0], given, text, host, plain)
 
 
 @pytest.mark.anima
+@EACH_ADAPTER
 @pytest.mark.skipif(not Path(HOST or "", "comfy", "ldm", "anima").is_dir(), reason="needs a ComfyUI that has Anima")
-def test_the_host_takes_every_key_of_an_anima_lora_and_predicts_the_same_from_a_caption(comfy, tmp_path):
+def test_the_host_takes_every_key_of_an_anima_lora_and_predicts_the_same_from_a_caption(comfy, tmp_path, adapter):
     """At full size, which the host fixes. It runs within 24 GB of RAM."""
     caption = "a photo of a tram, ^_^ Café 猫"
     files = host_files(comfy, tmp_path, "anima", blank_configs("anima", tiny=False))
-    graph, given = trained_graph(comfy, tmp_path, "anima", files, caption), drawn_inputs()
+    graph, given = trained_graph(comfy, tmp_path, "anima", files, caption, adapter), drawn_inputs()
     save_file(given, tmp_path / "given")
     plain, host = (probed(comfy, tmp_path, graph, strength, caption) for strength in (0, 1))
-    job = (run := comfy.run_named("anima")).job()
+    job = (run := comfy.run_named(f"anima{adapter}")).job()
     trainer = load(job, run.latest_state(), Mock())[0]
     with trainer.predictor.evaluating():
         text = trainer.predictor.encode(trainer.predictor.model.tokenize(job.captions.preview(), torch.zeros(1)))

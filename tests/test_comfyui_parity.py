@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tagloom.engine.captions.caption import parse_caption
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.adapters.lora import Lora
+from tagloom.engine.training.adapters.adapter import make_adapter
 from tagloom.engine.training.objectives import make_objective
 
 pytestmark = [pytest.mark.comfyui, NEEDS_HOST]
@@ -25,10 +25,17 @@ LORA = {"rank": 4, "alpha": 1.5}
         ("sd15", {"clip_skip": 2, "prediction": "v_prediction", "zero_terminal_snr": True}),
         ("sd15", LORA | {"conv_rank": 2}),
         ("sd15", LORA | {"conv_rank": 2, "dora": True}),
+        ("sd15", LORA | {"mode": "lokr", "conv_rank": 2, "conv_alpha": 3, "layers": "all", "train_norms": True}),
+        ("sd15", LORA | {"mode": "loha", "conv_rank": 2, "dora": True}),
+        ("sd2", LORA | {"mode": "lokr", "lokr_decompose_both": True, "dora": True}),
+        ("sd2", LORA | {"mode": "loha"}),
         ("sd2", {}),
         ("sd2", LORA | {"clip_skip": 3}),
         ("sdxl", {}),
         ("sdxl", LORA | {"conv_rank": 2, "clip_skip": 3}),
+        ("sdxl", LORA | {"mode": "lokr", "conv_rank": 2, "lokr_full_matrix": True, "lokr_factor": 8}),
+        ("sdxl", LORA | {"mode": "loha", "conv_rank": 2, "layers": "all", "train_norms": True}),
+        ("sdxl", LORA | {"conv_rank": 2, "conv_alpha": 3, "dora": True, "layer_filter": "not to_k"}),
     ],
     ids=str,
 )
@@ -40,11 +47,9 @@ def test_the_host_computes_what_we_train(comfy, tmp_path, family, settings):
     graph = {"base": ("CheckpointLoaderSimple", {"ckpt_name": f"{family}.safetensors"})}
     wires, network = {"model": ["base", 0], "clip": ["base", 1]}, None
     if "rank" in settings:
-        if "dora" not in settings:
-            model.fuse_projections()
-        network = Lora(model, TrainSettings(train_text_encoder=True, **settings), 0)
+        network = make_adapter(model, TrainSettings(train_text_encoder=True, **settings), 0)
         for name, weight in network.parameters.items():
-            weight.data += torch.randn_like(weight) * (0.1 if "lora_up" in name else 0.02)
+            weight.data += torch.randn_like(weight) * (0.1 if "lora_up" in name else 0.005 if "hada" in name else 0.02)
         save_file(network.file_tensors(), comfy.base / "models" / "loras" / (name := f"{tmp_path.name}.safetensors"))
         graph["lora"] = ("LoraLoader", wires | {"lora_name": name, "strength_model": 1, "strength_clip": 1})
         wires = {"model": ["lora", 0], "clip": ["lora", 1]}

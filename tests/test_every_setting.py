@@ -18,6 +18,8 @@ FILES |= {"a.txt": {"text": "m, long_hair, {u|v}, é; w, x\nA tram waits at the 
 BASE = {"steps": 2, "batch_size": 2, "warmup_steps": 0, "log_captions": True}
 SAMPLES = {"samples": True, "sample_steps": 1}
 FULL = {"mode": "full"}
+LOKR = {"mode": "lokr", "rank": 1}
+MASKED = {"masked_loss": True}
 SHUFFLED = {"shuffle_tags": True}
 # Each setting's value, and what it needs beside it. Without that it must be refused.
 NEEDING = {
@@ -30,6 +32,22 @@ NEEDING = {
     "sample_cfg": (2, SAMPLES),
     "zero_terminal_snr": (True, {"prediction": "v_prediction"}),
     "fused_backward": (True, FULL),
+    "conv_alpha": (9, {"conv_rank": 2}),
+    "lokr_factor": (2, LOKR),
+    "lokr_full_matrix": (True, LOKR),
+    "lokr_decompose_both": (True, LOKR),
+    "schedule_floor": (0.5, {"schedule": "linear"}),
+    "schedule_cycles": (1.5, {"schedule": "cosine_with_restarts"}),
+    "schedule_power": (2, {"schedule": "polynomial"}),
+    "text_encoder_steps": (1, {"train_text_encoder": True}),
+    "text_encoder_epochs": (1, {"train_text_encoder": True}),
+    "huber_schedule": ("snr", {"loss": "pseudo_huber"}),
+    "scale_v_loss": (True, {"prediction": "v_prediction"}),
+    "multires_noise_discount": (0.9, {"multires_noise_iterations": 3}),
+    "unmasked_weight": (0.9, MASKED),
+    "unmasked_probability": (1, MASKED),
+    "normalise_masks": (True, MASKED | {"batch_size": 1}),
+    "sampler": ("euler_a", SAMPLES | {"sample_steps": 3}),
 }
 # Each setting's value, and the settings beside which it shows.
 SHOWING = {
@@ -67,11 +85,29 @@ SHOWING = {
     "sample_every": (1, SAMPLES),
     "precision": ("bf16", {}),
     "keep_states": (1, {"save_every": 1}),
+    **{name: (0.5, {}) for name in ("network_dropout", "rank_dropout", "module_dropout", "input_perturbation")},
+    **{name: (True, {}) for name in ("train_norms", "debiased_estimation")},
+    **{name: (1, {}) for name in ("warmup_share", "adaptive_noise_scale", "save_every_epochs")},
+    "caption_extension": (".tags", {}),
+    "upscale": (False, {"resolution": 128}),
+    "more_resolutions": ("72", {}),
+    "bucket_step": (16, {"resolution": 72}),
+    "fixed_size": ("64x72", {}),
+    "layers": ("all", {}),
+    "layer_filter": ("attn1", {}),
+    "max_weight_norm": (1e-4, {}),
+    "optimizer_args": ("betas=0.1,0.2", {}),
+    "multires_noise_iterations": (3, {}),
+    "sample_every_epochs": (1, SAMPLES),
+    "save_precision": ("fp32", {}),
 }
 # These need other files or hardware, and the named module tests what they do.
 ELSEWHERE = {
     "test_reading": ("data", "skip_bad_files"),
     "test_models": ("model",),
+    "test_sizes": ("balance_folders", "min_bucket_side", "max_bucket_side"),
+    "test_recipes": ("not_honoured", "accept_recipe"),
+    "test_losses": ("sigmoid_scale",),
     "test_lora": ("initial_lora",),
     "test_flow": (
         "tokenizer",
@@ -142,6 +178,14 @@ def test_it_changes_what_a_run_leaves(outcome, name):
         ("cuda_graphs", True, FULL | {"device": "auto"}),
         ("cuda_graphs", True, {}),
         ("shard", True, FULL),
+        ("network_dropout", 0.1, LOKR),
+        ("upscale", False, {"fixed_size": "64x64"}),
+        ("warmup_steps", 5, {"warmup_share": 0.1}),
+        (
+            "schedule",
+            "cosine",
+            {"optimizer": "adafactor", "optimizer_args": "relative_step=True", "learning_rate": None},
+        ),
         ("max_grad_norm", 0.5, FULL | {"fused_backward": True}),
         ("sample_negative", "blur", SAMPLES | {"sample_cfg": 1}),
         ("tag_weights", "x: 2", {}),

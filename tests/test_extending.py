@@ -52,8 +52,8 @@ def test_a_made_up_adapter_and_optimizer_train_stable_diffusion(tmp_path, data, 
 
 
 def test_a_made_up_family_is_refused_the_settings_of_others(data, paint):
-    with pytest.raises(TagloomError, match="dora does not apply to paint models"):
-        make_job(data, paint, dora=True)
+    with pytest.raises(TagloomError, match="clip_skip does not apply to paint models"):
+        make_job(data, paint, clip_skip=2)
 
 
 @pytest.mark.parametrize("name", ["mode", "optimizer"])
@@ -73,4 +73,5 @@ def test_only_the_families_know_a_familys_name():
     names = re.compile("|".join(f'"{name}"' for name in FAMILIES))
     sources = [path for folder in ("engine", "nodes", "ui") for path in (ROOT / folder).rglob("*.py")]
     knowing = [path for path in [*sources, *ROOT.glob("*.py")] if names.search(path.read_text("utf-8"))]
-    assert {path.relative_to(ROOT).parts[:2] for path in knowing} == {("engine", "families")}
+    translating = ("engine", "configs")  # from other trainers' names for them
+    assert {path.relative_to(ROOT).parts[:2] for path in knowing} == {("engine", "families"), translating}

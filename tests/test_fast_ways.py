@@ -40,7 +40,15 @@ NEEDS_COMPILER = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs tor
 NEEDS_INT8 = pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch has no 8-bit products on a CPU")
 NEEDS_ANIMA = pytest.mark.skipif(not hasattr(diffusers, "AnimaTextConditioner"), reason="needs a newer diffusers")
 ALL = ["sd15", "sdxl", "flux", pytest.param("anima", marks=NEEDS_ANIMA)]
-ADAPTERS = {"lora": {}, "8-bit": {"base_8bit": True}, "full": {"mode": "full"}, "dora": {"dora": True, "conv_rank": 2}}
+ADAPTERS = {"lora": {}, "8-bit": {"base_8bit": True}, "full": {"mode": "full"}, "dora": {"dora": True}}
+ADAPTERS["dropout"] = {"network_dropout": 0.2, "rank_dropout": 0.2, "module_dropout": 0.2}
+ADAPTERS["lokr"] = {"mode": "lokr", "lokr_factor": 4, "rank": 2, "rank_dropout": 0.2}
+ADAPTERS["loha"] = {"mode": "loha", "layers": "all"}
+ONLY_FOR_SD = {
+    "dora": {"conv_rank": 2},
+    "lokr": {"conv_rank": 2, "train_norms": True},
+    "dropout": {"train_norms": True},
+}
 
 
 @pytest.fixture(scope="module")
@@ -85,23 +93,28 @@ def gradient(probe, placement):
         return [probe.gradient(probe.batch) for _ in range(2 if placement.prefetch else 1)][-1]
 
 
+def settings_of(family, adapter):
+    return ADAPTERS[adapter] | (ONLY_FOR_SD.get(adapter, {}) if family.startswith("sd") else {})
+
+
 def cases():
     for family in ("sd15", "sdxl", "flux", "anima"):
         for adapter in ADAPTERS:
-            if adapter != "dora" or family.startswith("sd"):
-                yield pytest.param(family, adapter, marks=[NEEDS_ANIMA] if family == "anima" else [])
+            yield pytest.param(family, adapter, marks=[NEEDS_ANIMA] if family == "anima" else [])
 
 
 @pytest.mark.parametrize(("family", "adapter"), list(cases()))
 def test_every_exact_way_gives_the_plain_gradient(data, tiny, family, adapter):
-    probe, plain = probed(data, tiny(family), **ADAPTERS[adapter])
+    probe, plain = probed(data, tiny(family), **settings_of(family, adapter))
     expected = gradient(probe, plain)
     every = tuple(range(plain.blocks))
     ways = [{"checkpointed": every}]
     if torch.__version__ >= "2.6":
         ways.append({"attention": "MATH"})
     if adapter != "full":  # swapping also ends the sharing of the text's keys and values
-        ways += [{"channels_last": True}, {"swapped": every}, {"swapped": every, "prefetch": True}]
+        ways += [{"swapped": every}, {"swapped": every, "prefetch": True}]
+    if not (adapter == "full" or probe.predictor.settings.train_norms):
+        ways.insert(0, {"channels_last": True})
     for way in ways:
         assert gap(gradient(probe, replace(plain, **way)), expected) < 1e-4, way
 
@@ -110,7 +123,7 @@ def test_every_exact_way_gives_the_plain_gradient(data, tiny, family, adapter):
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "adapter"), [case for case in cases() if case.values[0] != "sd15"])
 def test_compiled_blocks_give_the_plain_gradient(data, tiny, compilations, family, adapter):
-    probe, plain = probed(data, tiny(family), **ADAPTERS[adapter])
+    probe, plain = probed(data, tiny(family), **settings_of(family, adapter))
     expected = gradient(probe, plain)
     assert gap(gradient(probe, replace(plain, compiled=True)), expected) < 1e-4
     assert compilations

@@ -262,7 +262,7 @@ def test_separate_files_are_the_same_model_as_the_folder(tmp_path, data, folders
     for change, words in (
         ({"vae_file": None}, "Set vae_file"),
         ({"text_encoder_file": files["vae_file"]}, "not this model's"),
-        ({"dora": True}, "dora does not apply"),
+        ({"conv_rank": 2}, "conv_rank does not apply"),
     ):
         with pytest.raises(TagloomError, match=words):
             make_job(data, **files | change)

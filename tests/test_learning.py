@@ -82,6 +82,22 @@ def test_it_learns_with_8_bit_products_and_with_swapping(tmp_path, folder):
     assert has_learnt(run)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "lokr", "lokr_factor": 2, "lokr_full_matrix": True, "optimizer": "came", "learning_rate": 1e-3},
+        {"mode": "loha", "optimizer": "lion", "learning_rate": 5e-4},
+        {"dora": True, "optimizer": "adamw_schedule_free", "learning_rate": 6e-3},
+        {"optimizer": "prodigy_plus_schedule_free", "learning_rate": 1, "optimizer_args": "d0=1e-4"},
+        {"optimizer": "dadapt_adam", "learning_rate": 1, "network_dropout": 0.1},
+    ],
+    ids=lambda options: options["optimizer"],
+)
+def test_it_learns_with_each_adapter_and_optimizer(tmp_path, folder, options):
+    assert has_learnt(train_here(make_run(tmp_path / "run", folder / "data", folder / "model", **SETTINGS | options)))
+
+
 def test_the_demo_shows_it_on_a_sheet(tagloom, tmp_path):
     result = tagloom("demo", "--out", tmp_path)
     assert str(tmp_path / "before-and-after.png") in result.out

@@ -1,9 +1,8 @@
 import copy
-from unittest.mock import Mock
 
 import pytest
 import torch
-from kit import SD_FAMILIES, loaded, loss_of, make_job, make_run, ready, train_here
+from kit import LAYERS, SD_FAMILIES, adapter_on, loaded, loss_of, make_job, make_run, ready, train_here
 from peft import LoraConfig, inject_adapter_in_model
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -13,24 +12,6 @@ from torch.func import functional_call
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.adapters.lora import Lora
-
-LAYERS = [
-    (lambda: nn.Linear(24, 40), (2, 7, 24)),
-    (lambda: nn.Linear(24, 40, bias=False), (5, 24)),
-    (lambda: nn.Conv2d(12, 20, 1), (2, 12, 6, 5)),
-    (lambda: nn.Conv2d(12, 20, 3, stride=2, padding=1), (2, 12, 6, 5)),
-]
-
-
-def lora_on(network, **settings):
-    """Of its one layer."""
-    model = Mock(
-        denoiser=network,
-        like=torch.empty(0),
-        fuse_projections=dict,
-        lora_targets=lambda *_: {"name": (network, "layer")},
-    )
-    return Lora(model, TrainSettings(**settings), seed=0)
 
 
 def twin(network, paths, ours, rank, alpha):
@@ -54,7 +35,7 @@ def twin(network, paths, ours, rank, alpha):
 def test_outputs_and_gradients_equal_pefts(layer, shape, rank, alpha):
     torch.manual_seed(0)
     plain = copy.deepcopy(ours := nn.ModuleDict({"layer": layer()}).requires_grad_(False))
-    network = lora_on(ours, rank=rank, alpha=alpha, conv_rank=rank)
+    network = adapter_on(ours, rank=rank, alpha=alpha, conv_rank=rank)
     theirs, pairs = twin(plain, {"name": "layer"}, network, rank, alpha)
     values, results = torch.randn(shape), []
     for side, layers in enumerate((ours, theirs)):
@@ -88,7 +69,7 @@ def test_a_whole_unet_with_fused_projections_equals_pefts(models, family, convol
 def test_dora_equals_the_papers_formula(layer, shape):
     torch.manual_seed(0)
     ours = nn.ModuleDict({"layer": (base := layer())}).requires_grad_(False)
-    network = lora_on(ours, rank=4, alpha=2, conv_rank=4, dora=True)
+    network = adapter_on(ours, rank=4, alpha=2, conv_rank=4, dora=True)
     x = torch.randn(shape)
     with network.bound():
         torch.testing.assert_close(ours["layer"](x), base(x))

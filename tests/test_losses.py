@@ -1,5 +1,7 @@
 """Each option of the loss against a formula."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,8 @@ from PIL import Image
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.sd.variants import SCHEDULE
 from tagloom.engine.settings import TrainSettings
+from tagloom.engine.training.data.noise import pyramid_noise, shaped_noise
+from tagloom.engine.training.losses import errors_of
 from tagloom.engine.training.objectives import make_objective
 
 EVERY_LEVEL = (torch.arange(1000) + 0.5) / 1000
@@ -124,3 +128,83 @@ def test_regularisation_images_are_drawn_as_often_without_the_trigger(tagloom, t
     job = make_job(tmp_path, models["sd15"], steps=None, epochs=1, **options)
     assert sorted(draw.caption for draw in job.captions.preview()) == ["a dog"] * 3 + ["b dog"] * 3 + ["ohwx, dog"] * 6
     assert sorted(batch.weights.mean().item() for batch in ready(job)[1]) == [0.25] * 6 + [1] * 6
+
+
+QUANTILES = torch.tensor([0.0005, 0.3005, 0.9995])
+ALPHAS = DDPMScheduler(**SCHEDULE).alphas_cumprod[[0, 300, 999]]
+SNR = (ALPHAS / (1 - ALPHAS)).clamp(max=1000)
+
+
+def noised(prediction="epsilon", perturbation=None, **settings):
+    torch.manual_seed(0)
+    schedule = SCHEDULE | {"prediction_type": prediction, "training_shift": 1.0} if prediction == "flow" else SCHEDULE
+    objective = make_objective(
+        schedule | {"prediction_type": prediction}, TrainSettings(**settings), torch.device("cpu")
+    )
+    return objective.add_noise(*torch.randn(2, 3, 4, 2, 2), QUANTILES, perturbation)
+
+
+def test_debiasing_and_v_scaling_weigh_by_the_snr():
+    torch.testing.assert_close(noised(debiased_estimation=True).weights, SNR**-0.5)
+    torch.testing.assert_close(noised("v_prediction", debiased_estimation=True).weights, 1 / (SNR + 1))
+    torch.testing.assert_close(noised("v_prediction", scale_v_loss=True).weights, SNR / (SNR + 1))
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v_prediction", "flow"])
+def test_a_perturbation_reaches_the_input_and_not_the_target(prediction):
+    plain = noised(prediction)
+    perturbed = noised(prediction, torch.ones(3, 4, 2, 2))
+    share = plain.time if prediction == "flow" else (1 - ALPHAS).sqrt()
+    torch.testing.assert_close((perturbed.noisy - plain.noisy)[:, 0, 0, 0], share)
+    assert perturbed.target.equal(plain.target)
+
+
+def test_sigmoid_scale_widens_the_logit_normal():
+    normal = torch.distributions.Normal(0, 1).icdf(QUANTILES)
+    torch.testing.assert_close(noised("flow", sigmoid_scale=1.6).time, torch.sigmoid(1.6 * normal))
+
+
+@pytest.mark.parametrize("schedule", ["constant", "snr", "exponential"])
+def test_the_pseudo_huber_losses(schedule):
+    task = noised()
+    delta = {
+        "constant": torch.full((3,), 0.1),
+        "snr": 0.9 / (1 + ((1 - ALPHAS) / ALPHAS).sqrt()) ** 2 + 0.1,
+        "exponential": 0.1 ** torch.tensor([0, 0.3, 0.999]),
+    }[schedule]
+    for loss, factor in (("pseudo_huber", delta), ("smooth_l1", 1)):
+        errors = errors_of(task.target + 0.5, task, TrainSettings(loss=loss, huber_schedule=schedule))
+        torch.testing.assert_close(errors[:, 0, 0, 0], 2 * factor * ((0.25 + delta**2).sqrt() - delta))
+
+
+def test_multires_noise_has_unit_variance_and_more_of_the_low_frequencies():
+    white = np.random.default_rng(0).standard_normal((4, 64, 64), np.float32)
+    twin = np.random.default_rng(1)
+    expected = torch.from_numpy(white)
+    for level in range(3):
+        side = int(64 / twin.uniform(2, 4) ** level)
+        coarse = torch.from_numpy(twin.standard_normal((1, 4, side, side), np.float32))
+        expected = expected + 0.5**level * torch.nn.Upsample((64, 64), mode="bilinear")(coarse)[0]
+    ours = torch.from_numpy(pyramid_noise(white, np.random.default_rng(1), 3, 0.5))
+    torch.testing.assert_close(ours, expected / expected.std())
+    assert torch.nn.functional.avg_pool2d(ours, 8).std() > 1.2 / 8
+
+
+def test_the_adaptive_offset_grows_with_a_channels_mean():
+    latents = np.array([0, -2], np.float32)[:, None, None]
+    offsets = [
+        shaped_noise(0 * latents, latents, 7, TrainSettings(noise_offset=0.1, adaptive_noise_scale=scale))
+        for scale in (0, 0.2)
+    ]
+    assert (offsets[1] / offsets[0]).flatten().tolist() == pytest.approx([1, 5])
+
+
+def test_masks_can_keep_a_floor_be_left_out_and_be_normalised(tmp_path, models):
+    mask = Image.new("L", (64, 64))
+    mask.paste(255, (0, 0, 16, 64))
+    mask.save(write(tmp_path, {"a.png": (64, 64)}) / "a-masklabel.png")
+    options = {"unmasked_weight": 0.2, "unmasked_probability": 0.3, "normalise_masks": True}
+    _, batches = ready(make_job(tmp_path, models["sd15"], steps=100, masked_loss=True, **options))
+    rows = Counter(tuple(round(value, 3) for value in batch.weights[0, 0, 0, [0, 7]].tolist()) for batch in batches)
+    assert rows.keys() == {(1, 1), (2.5, 0.5)}
+    assert 18 < rows[1, 1] < 42

@@ -13,13 +13,14 @@ import torch
 from kit import IMAGE, ROOT, TEMPLATES, blank_configs, template_graph, widget_names, write, write_blank_model
 
 from tagloom.engine.errors import TagloomError
+from tagloom.engine.families.table import FAMILIES
 from tagloom.engine.settings import SETTINGS, TrainSettings
 
 HOST_MODULES = ("folder_paths", "comfy", "comfy.utils", "comfy_execution", "comfy_execution.graph", "server")
 # Saved workflows hold widget values by position. Append to these lists; never reorder them.
 INPUTS = {
     "Load Captions": "folder shuffle_seed skip_bad_files caption_encoding caption_separator regularisation_data "
-    "regularisation_weight keep_sentences",
+    "regularisation_weight keep_sentences caption_extension balance_folders",
     "Captions From Images": "images texts shuffle_seed keep_sentences",
     "Join Captions": "captions more",
     "Shuffle Tags": "captions keep_tags",
@@ -35,16 +36,24 @@ INPUTS = {
     "Train Settings": "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction "
     "warmup_steps weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states "
     "log_captions cuda_graphs compile processes shard metadata_tags vae_file autotune int8_products "
-    "blocks_to_swap base_8bit settings",
-    "LoRA Settings": "conv_rank dora lora_plus initial_lora settings",
+    "blocks_to_swap base_8bit epochs save_every_epochs save_precision settings",
+    "LoRA Settings": "conv_rank dora lora_plus initial_lora conv_alpha settings",
     "Optimizer Settings": "optimizer text_encoder_lr schedule total_steps accumulation ema_decay fused_backward "
-    "settings",
+    "optimizer_args settings",
     "Loss Settings": "loss huber_delta min_snr_gamma zero_terminal_snr noise_offset min_timestep max_timestep "
     "masked_loss flip_p settings",
     "Sample Settings": "samples sample_prompts sample_negative sample_every sample_steps sample_cfg validation_images "
-    "tensorboard settings",
+    "tensorboard sample_every_epochs sampler settings",
     "FLUX and Anima Settings": "text_encoder_file clip_file vae_file base_8bit timestep_sampling timestep_shift "
-    "settings",
+    "sigmoid_scale settings",
+    "Schedule Settings": "warmup_share schedule_floor schedule_cycles schedule_power text_encoder_steps "
+    "text_encoder_epochs settings",
+    "Network Settings": "layers layer_filter network_dropout rank_dropout module_dropout max_weight_norm train_norms "
+    "lokr_factor lokr_full_matrix lokr_decompose_both settings",
+    "Image Size Settings": "upscale more_resolutions bucket_step min_bucket_side max_bucket_side fixed_size settings",
+    "Noise Settings": "multires_noise_iterations multires_noise_discount adaptive_noise_scale input_perturbation "
+    "debiased_estimation scale_v_loss huber_schedule unmasked_weight unmasked_probability normalise_masks settings",
+    "Load Recipe": "file folder accept_recipe",
     "Apply State": "state model clip strength",
     "Load State": "state strength",
 }
@@ -143,7 +152,7 @@ def test_untouched_settings_are_the_defaults_and_none_is_missing(nodes):
         (settings,) = run(nodes[name], settings=settings)
     assert TrainSettings(**settings) == TrainSettings()
     offered = {name for node in nodes.values() for name in inputs(node)}
-    assert set(SETTINGS) - offered == {"data", "seed", "shuffle_tags", "weighted_shuffle"}  # named otherwise
+    assert set(SETTINGS) - offered == {"data", "seed", "shuffle_tags", "weighted_shuffle", "not_honoured"}
 
 
 def test_either_node_gives_the_vae_and_the_other_does_not_take_it_back(nodes):
@@ -253,3 +262,23 @@ def test_sources_learn_the_tokenizer_of_the_models_they_lead_to(nodes, models, t
         captions = run(nodes["Token Truncate"], captions=run(nodes["Load Captions"], **noted[name]["inputs"])[0])[0]
         assert ("tag number 39" in run(nodes["Preview Captions"], captions=captions)[0]) == (tokenizer == "t5")
         assert ("never seen" in run(nodes["Tag Exposure"], captions=captions)[0]) == (tokenizer == "clip")
+
+
+def test_earlier_workflows_keep_their_text_encoder_and_min_snr_off_under_a_preset(nodes):
+    (settings,) = run(nodes["Train Settings"], train_text_encoder=False)
+    (settings,) = run(nodes["Loss Settings"], min_snr_gamma=0.0, settings=settings)
+    kept = FAMILIES["sdxl"].complete(TrainSettings.pick(settings | {"preset": "character"}), 1024)
+    assert (kept.train_text_encoder, kept.min_snr_gamma) == (False, 0)
+    (settings,) = run(nodes["Loss Settings"], settings=run(nodes["Train Settings"])[0])
+    fresh = FAMILIES["sdxl"].complete(TrainSettings.pick(settings | {"preset": "character"}), 1024)
+    assert (fresh.train_text_encoder, fresh.min_snr_gamma) == (True, 5)
+
+
+def test_load_recipe_gives_the_captions_and_the_settings_of_the_command_line(nodes, tagloom, data, tmp_path):
+    recipe = write(tmp_path, {"r.toml": "network_dim = 8\nshuffle_caption = true\ncolor_aug = true"}) / "r.toml"
+    answer = call(nodes["Load Recipe"], file=str(recipe), folder=str(data))
+    captions, settings = answer["result"]
+    assert "color_aug" in answer["ui"]["tagloom"][0]["text"].splitlines()[0]
+    assert (settings["rank"], settings["alpha"], settings["not_honoured"]) == (8, 1, "color_aug")
+    expected = tagloom("captions", data, "--config", recipe, "--json").records
+    assert drawn(captions) == [record["caption"] for record in expected]

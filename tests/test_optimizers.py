@@ -1,6 +1,8 @@
 """Each optimizer option against its library, or against a formula."""
 
+import json
 from importlib.util import find_spec
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -10,7 +12,10 @@ from safetensors.torch import load_file
 
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.table import FAMILIES
+from tagloom.engine.runs.resuming import extend_run
 from tagloom.engine.settings import TrainSettings
+from tagloom.engine.settings.optimizers import OPTIMIZERS
+from tagloom.engine.settings.presets import default_steps
 from tagloom.engine.training.data.batches import steps
 from tagloom.engine.training.data.latents import LatentCache
 from tagloom.engine.training.optimizers.schedules import rate_share
@@ -20,6 +25,15 @@ EIGHT_BIT = pytest.param(
     "adamw8bit", marks=pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
 )
 BF16 = pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch has no bf16 training on a CPU")
+
+
+FURTHER = {
+    "came": "pytorch_optimizer:CAME",
+    "lion": "pytorch_optimizer:Lion",
+    "adamw_schedule_free": "schedulefree:AdamWScheduleFree",
+    "prodigy_plus_schedule_free": "prodigyplus:ProdigyPlusScheduleFree",
+    "dadapt_adam": "dadaptation:DAdaptAdam",
+}
 
 
 def library_optimizer(name, weights, rate):
@@ -35,13 +49,20 @@ def library_optimizer(name, weights, rate):
         from bitsandbytes.optim import AdamW8bit
 
         return AdamW8bit(weights, rate)
+    if name in FURTHER:
+        optimizer = resolve_name(FURTHER[name])(weights, rate, weight_decay=0.01)
+        getattr(optimizer, "train", bool)()
+        return optimizer
     return torch.optim.AdamW(weights, rate)
 
 
-@pytest.mark.parametrize("name", ["adamw", EIGHT_BIT, "adafactor", "prodigy"])
+@pytest.mark.parametrize("name", ["adamw", EIGHT_BIT, "adafactor", "prodigy", *FURTHER])
 def test_updates_equal_the_librarys_after_clipping(data, models, name):
-    rate = 1 if name == "prodigy" else 1e-3
-    trainer, _ = ready(make_job(data, models["sd15"], optimizer=name, learning_rate=rate, warmup_steps=0, rank=32))
+    rate = 1 if OPTIMIZERS[name].finds_rate else 1e-3
+    own = {"optimizer_args": "decouple=False"} if name == "dadapt_adam" else {}
+    trainer, _ = ready(
+        make_job(data, models["sd15"], optimizer=name, learning_rate=rate, warmup_steps=0, rank=32, **own)
+    )
     ours = list(trainer.adapter.parameters.values())
     start = [weight.detach().clone() for weight in ours]
     optimizer = library_optimizer(name, theirs := [weight.clone().requires_grad_() for weight in start], rate)
@@ -158,6 +179,12 @@ def test_the_fused_backward_pass_moves_bf16_weights_as_a_plain_one_would(data, m
         {"accumulation": 3, "schedule": "cosine", "ema_decay": 0.9, "dora": True, "conv_rank": 2},
         {"optimizer": "adafactor", "train_text_encoder": True, "lora_plus": 4},
         {"optimizer": "prodigy", "learning_rate": 1, "rank": 1},
+        {"optimizer": "came", "mode": "lokr", "conv_rank": 2, "rank_dropout": 0.2, "max_weight_norm": 0.01},
+        {"optimizer": "lion", "mode": "loha", "module_dropout": 0.2, "more_resolutions": "72", "batch_size": 2},
+        {"optimizer": "adamw_schedule_free", "network_dropout": 0.2, "multires_noise_iterations": 4},
+        {"optimizer": "prodigy_plus_schedule_free", "learning_rate": 1, "train_text_encoder": True, "rank": 32},
+        {"optimizer": "dadapt_adam", "learning_rate": 1, "train_text_encoder": True, "text_encoder_steps": 3},
+        pytest.param({"optimizer": "came", "mode": "full", "fused_backward": True}, marks=BF16),
         pytest.param({"optimizer": "adamw8bit", "mode": "full"}, marks=EIGHT_BIT.marks),
         pytest.param({"optimizer": "adafactor", "mode": "full", "fused_backward": True}, marks=BF16),
         pytest.param({"mode": "full", "fused_backward": True}, marks=BF16),
@@ -195,8 +222,125 @@ def test_presets_fill_only_what_is_left_open():
     assert values("sd15", "mode rank alpha learning_rate optimizer") == ["lora", 16, 16, 1e-4, "adamw"]
     assert values("sd15", "rank alpha schedule", preset="style") == [32, 16, "constant"]
     assert values("sd15", "rank alpha learning_rate", preset="style", rank=16, optimizer="prodigy") == [16, 8, 1]
+    of_sd = "train_text_encoder text_encoder_lr min_snr_gamma sampler"
+    assert values("sdxl", of_sd) == [False, None, 0, None]
+    assert values("sdxl", of_sd, preset="character") == [True, 5e-5, 5, "euler_a"]
+    assert values("anima", f"rank alpha learning_rate {of_sd}", preset="character") == [
+        32,
+        32,
+        2e-5,
+        False,
+        None,
+        0,
+        None,
+    ]
+    assert values("flux", "rank alpha learning_rate sample_negative", preset="character") == [16, 16, 1e-4, None]
     assert values("sdxl", "mode optimizer fused_backward", preset="full") == ["full", "adafactor", True]
     assert values("sdxl", "learning_rate fused_backward", preset="character", mode="full", accumulation=2) == [
         4e-7,
         False,
     ]
+
+
+def shares(**settings):
+    return [rate_share(TrainSettings(warmup_steps=0, total_steps=20, **settings), number) for number in range(1, 21)]
+
+
+def shares_of(make_scheduler):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1)
+    scheduler = make_scheduler(optimizer)
+    found = []
+    for _ in range(20):
+        found.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    return pytest.approx(found, abs=1e-6)
+
+
+def test_further_schedules_equal_their_libraries():
+    restarts = shares_of(lambda optimizer: get_scheduler("cosine_with_restarts", optimizer, None, 0, 20, num_cycles=3))
+    assert shares(schedule="cosine_with_restarts", schedule_cycles=3) == restarts
+    polynomial = shares_of(lambda optimizer: get_scheduler("polynomial", optimizer, None, 0, 20, power=2.5))
+    assert shares(schedule="polynomial", schedule_power=2.5) == polynomial
+    annealing = shares_of(lambda optimizer: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8, eta_min=0.1))
+    assert shares(schedule="cosine_waves", schedule_cycles=20 / 16, schedule_floor=0.1) == annealing
+    left = [1 - step / 20 for step in range(20)]
+    assert shares(schedule="rex") == pytest.approx([share / (0.1 + 0.9 * share) for share in left])
+
+
+def test_a_share_of_the_run_is_counted_once_and_an_extension_keeps_it(tmp_path, data, models):
+    run = make_run(tmp_path / "run", data, models["sd15"], epochs=5, steps=None, warmup_share=0.1)
+    extend_run(run, 500)
+    assert run.settings().warmup_steps == 6
+
+
+def test_a_schedule_free_save_holds_the_average_that_its_library_gives(tmp_path, data, models):
+    settings = {"optimizer": "adamw_schedule_free", "steps": 6, "learning_rate": 0.02, "save_precision": "fp32"}
+    run = train_here(make_run(tmp_path / "run", data, models["sd15"], optimizer_args="betas=0.8,0.99", **settings))
+    moments = load_file(run.latest_state().folder / "optimizer.safetensors")
+    saved = load_file(run.result)
+    for name, training in trained_weights(run).items():  # y = 0.8 x + 0.2 z
+        torch.testing.assert_close(0.8 * saved[name] + 0.2 * moments[f"{name}/z"], training)
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"mode": "full", "fused_backward": True}, marks=BF16)], ids=str)
+def test_the_text_encoders_rest_after_their_last_step(tmp_path, data, models, options):
+    settings = {"train_text_encoder": True, "text_encoder_steps": 2, "steps": 4, "save_every": 1, "keep_states": 4}
+    run = train_here(make_run(tmp_path / "run", data, models["sd15"], **settings, **options))
+    states = [load_file(state.folder / "weights.safetensors") for state in run.states()]
+
+    def moved(first, second):
+        return {name.startswith(("lora_te", "text_encoder")) for name in first if not first[name].equal(second[name])}
+
+    assert moved(*states[:2]) == {True, False}
+    assert moved(states[1], states[3]) == {False}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('"betas=.9,.95" "eps=1e-6"', {"betas": (0.9, 0.95), "eps": 1e-6}),
+        (
+            "betas = (0.9, 0.99), amsgrad=true\nweight_decay=0.1",
+            {"betas": (0.9, 0.99), "amsgrad": True, "weight_decay": 0.1},
+        ),
+        ("eps=__import__('os')", "Use numbers"),
+        ("eps=9**9**9", "Use numbers"),
+        ("beta=0.9", "Did you mean 'betas'"),
+        ("lr=1", "cannot set 'lr'"),
+        ("amsgrad", "name=value"),
+    ],
+)
+def test_optimizer_args_are_numbers_for_known_names(text, expected):
+    if isinstance(expected, dict):
+        assert TrainSettings(optimizer_args=text).optimizer_arguments == expected
+    else:
+        with pytest.raises(TagloomError, match=expected):
+            TrainSettings(optimizer_args=text)
+
+
+def test_a_preset_shuffles_sizes_the_run_and_saves_about_ten_times(data, models):
+    job = make_job(data, models["sd15"], preset="character", steps=None, batch_size=2)
+    assert (job.last_step, job.settings.save_every, job.captions.recipe.shuffle.shuffle_tags) == (600, 60, True)
+    assert not make_job(data, models["sd15"], preset="style", shuffle_tags=False).captions.recipe.shuffle.shuffle_tags
+    plain = make_job(data, models["sd15"], steps=None)
+    assert (plain.last_step, plain.settings.save_every, plain.captions.recipe.shuffle.shuffle_tags) == (
+        1000,
+        None,
+        False,
+    )
+    lengths = [default_steps(TrainSettings(preset="character"), images) for images in (3, 25, 500, 5000)]
+    assert lengths == [1000, 2500, 4000, 15_000]
+
+
+def test_todays_presets_do_not_reach_a_stored_run(tmp_path, data, models):
+    run = make_run(tmp_path / "run", data, models["sd15"], samples=True)
+    header = run.header()
+    header["settings"] = {name: value for name, value in header["settings"].items() if name != "sampler"}
+    header["settings"]["preset"] = "character"
+    (run.folder / "run.json").write_text(json.dumps(header))
+    assert (run.settings().sampler, run.settings().sample_negative, run.settings().text_encoder_lr) == (
+        None,
+        None,
+        None,
+    )

@@ -29,6 +29,8 @@ from tagloom.engine.training.machine.hardware import Hardware
 from tagloom.engine.training.machine.team import Team
 from tagloom.engine.training.tuning.graphs import pass_shapes
 
+EVERY_EXTRA = {"network_dropout": 0.2, "rank_dropout": 0.2, "input_perturbation": 0.1, "max_weight_norm": 0.001}
+
 
 class Recorder:
     """Runs the work again in place of replaying it. Like a graph, that sees only the memory that it was given."""
@@ -70,7 +72,9 @@ def trained(job, recorder=None, before=0):
 
 
 @pytest.mark.parametrize("before", [0, 2])
-@pytest.mark.parametrize("options", [{}, {"accumulation": 2}, {"optimizer": "adafactor", "max_tokens": 150}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"accumulation": 2}, {"optimizer": "adafactor", "max_tokens": 150}, EVERY_EXTRA], ids=str
+)
 def test_replays_train_exactly_what_eager_steps_train(data, models, options, before):
     job = make_job(data, models["sdxl"], steps=7, batch_size=3, cuda_graphs=True, device="auto", **options)
     assert trained(job, recorder := Recorder(), before) == trained(job)
@@ -143,7 +147,7 @@ def test_bf16_gradients_are_as_near_to_fp32_as_pefts_under_autocast(data, models
         for trainer in (exact, lean):
             with trainer.adapter.bound():
                 gradients += torch.autograd.grad(trainer.predictor.loss(batch), trainer.adapter.leaves)
-        noisy, time, target, _ = exact.predictor.objective.add_noise(
+        noisy, time, target, *_ = exact.predictor.objective.add_noise(
             batch.latents, batch.noise, batch.timestep_quantiles
         )
         with torch.autocast("cpu", torch.bfloat16):

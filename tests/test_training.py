@@ -14,7 +14,7 @@ from tagloom.engine.families.sd.model import StableDiffusion
 from tagloom.engine.families.sd.variants import SCHEDULE
 from tagloom.engine.runs.events import EventReader
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.data.latents import LatentCache
+from tagloom.engine.training.data.latents import LatentCache, View
 from tagloom.engine.training.machine import hardware
 from tagloom.engine.training.objectives import make_objective
 from tagloom.engine.training.predictor import Predictor
@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 def test_objectives_equal_diffusers(prediction, zero_snr):
     schedule = SCHEDULE | {"prediction_type": prediction, "rescale_betas_zero_snr": zero_snr}
     latents, noise = torch.randn(2, 4, 4, 3, 3)
-    noisy, time, target, _ = make_objective(schedule, TrainSettings(), CPU).add_noise(
+    noisy, time, target, *_ = make_objective(schedule, TrainSettings(), CPU).add_noise(
         latents, noise, torch.tensor([0, 0.2505, 0.9995, 1])
     )
     assert time.tolist() == [0, 250, 999, 999]
@@ -209,7 +209,8 @@ def test_flips_loss_scales_and_batch_ids_reach_the_step(tmp_path, models):
     assert (len(one.latents), len(many.latents)) == (1, 200)
     assert loss_of(trainer, one) == loss_of(trainer, one._replace(weights=torch.ones_like(one.weights))) / 2
     cache = LatentCache(job, trainer.predictor.model)
-    mirror, plain, flipped = (torch.from_numpy(cache.read(view)[0]) for view in ((0, False), (1, False), (1, True)))
+    views = (View(row, job.framings[row], mirrored) for row, mirrored in ((0, False), (1, False), (1, True)))
+    mirror, plain, flipped = (torch.from_numpy(cache.read(view)[0]) for view in views)
     assert mirror.equal(flipped)
     nearer = (many.latents - flipped).flatten(1).norm(dim=1) < (many.latents - plain).flatten(1).norm(dim=1)
     assert nearer.float().mean().item() == pytest.approx(0.25, abs=0.1)

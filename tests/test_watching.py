@@ -16,7 +16,7 @@ from tagloom.engine.randomness import generator
 from tagloom.engine.runs.account import Account
 from tagloom.engine.runs.run import Run
 from tagloom.engine.settings.prompts import SamplePrompt
-from tagloom.engine.training.data.latents import LatentCache
+from tagloom.engine.training.data.latents import LatentCache, View
 from tagloom.engine.training.outputs.samples import draw_samples, starting_noise
 
 WATCHED = {"samples": True, "sample_every": 2, "sample_steps": 2, "save_every": 3, "steps": 6}
@@ -64,7 +64,7 @@ def test_the_validation_loss_is_the_mean_over_four_fixed_timesteps(tmp_path, dat
     job = (run := train_here(make_run(tmp_path / "run", data, models["sd15"], **options))).job()
     trainer, losses = ready(job)[0], []
     for row in job.held_out:
-        mean, deviation, _ = LatentCache(job, trainer.predictor.model).read((row, False))
+        mean, deviation, _ = LatentCache(job, trainer.predictor.model).read(View(row, job.framings[row]))
         key = job.captions.keys(job.captions.once())[row]
         posterior_noise, noise = torch.from_numpy(
             generator(key, "noise").standard_normal((2, 1, *mean.shape), np.float32)

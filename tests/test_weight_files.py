@@ -309,7 +309,7 @@ IGNORED = [
     ("flux", {"zero_terminal_snr": True}),
     ("flux", {"min_snr_gamma": 5}),
     ("flux", {"conv_rank": 4}),
-    ("flux", {"dora": True}),
+    ("flux", {"train_norms": True}),
     ("flux", {"precision": "fp16"}),
     ("flux", {"sample_negative": "blurry"}),
     ("schnell", {"sample_negative": "blurry"}),

@@ -84,7 +84,7 @@ def _put_network(recipe: Translation) -> None:
         recipe.put("lokr_factor", max(recipe.number("network.lokr_factor"), 0), "network.lokr_factor")
     wanted, unwanted = (_listed(recipe.take(f"network.network_kwargs.{key}_if_contains")) for key in ("only", "ignore"))
     words = [word.removeprefix("transformer.") for word in wanted]
-    if recipe.family in ("flux", "anima"):  # its files there have no alpha
+    if recipe.is_flow:  # its files there have no alpha
         recipe.put("alpha", recipe.settings.get("rank"), "network.linear_alpha")
         recipe.put("layers", "all")
         words = words or ["transformer_blocks"]
@@ -117,7 +117,7 @@ def _put_training(recipe: Translation, optimizer_arguments: dict[str, Any]) -> N
     recipe.copy_if_on(noise_offset="train.noise_offset", min_snr_gamma="train.min_snr_gamma")
     if recipe.is_on("train.ema_config.use_ema"):
         recipe.copy("train.ema_config.ema_decay", "ema_decay", 0.999)
-    if recipe.family in ("flux", "anima"):
+    if recipe.is_flow:
         recipe.choose(
             "train.timestep_type", "timestep_sampling", {"sigmoid": "sigmoid", "linear": "uniform"}, "sigmoid"
         )

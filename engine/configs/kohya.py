@@ -37,7 +37,6 @@ _SAMPLERS = {"ddim": "ddim", "euler": "euler", "k_euler": "euler", "euler_a": "e
 def translate_kohya(recipe: Translation) -> None:
     recipe.ignore(_NO_EFFECT)
     recipe.family = recipe.family or _family(recipe)
-    is_flow = recipe.family in ("flux", "anima")
     is_network = any(recipe.take(key) for key in _NETWORK_KEYS)
     if is_network:
         put_network(recipe)
@@ -47,10 +46,10 @@ def translate_kohya(recipe: Translation) -> None:
     put_data(recipe)
     _put_length(recipe)
     _put_optimizer(recipe)
-    _put_rates(recipe, is_network, is_flow)
+    _put_rates(recipe, is_network)
     _put_schedule(recipe)
     _put_loss(recipe)
-    if is_flow:
+    if recipe.is_flow:
         _put_flow(recipe)
     recipe.copy_if_on(seed="seed", save_every="save_every_n_steps", fused_backward="fused_backward_pass")
     recipe.choose("save_precision", "save_precision", PRECISIONS)
@@ -113,7 +112,7 @@ def _put_optimizer(recipe: Translation) -> None:
     recipe.copy("max_grad_norm", "max_grad_norm")
 
 
-def _put_rates(recipe: Translation, is_network: bool, is_flow: bool) -> None:
+def _put_rates(recipe: Translation, is_network: bool) -> None:
     rate = recipe.number("learning_rate", 2e-6)
     own_rate = recipe.number("unet_lr") or rate
     recipe.put("learning_rate", own_rate, "unet_lr" if recipe.is_on("unet_lr") else "learning_rate")
@@ -124,7 +123,7 @@ def _put_rates(recipe: Translation, is_network: bool, is_flow: bool) -> None:
             recipe.source[key] = listed[0] if listed and listed == listed[:1] * len(listed) else "several"
     rates = [recipe.number(key) for key in given]
     if is_network:
-        is_cached = is_flow and recipe.is_on("cache_text_encoder_outputs")
+        is_cached = recipe.is_flow and recipe.is_on("cache_text_encoder_outputs")
         trains = not (recipe.is_on("network_train_unet_only") or is_cached)
     else:
         trains = recipe.is_on("train_text_encoder", any(rates))
@@ -186,7 +185,7 @@ def _put_loss(recipe: Translation) -> None:
         input_perturbation="ip_noise_gamma",
         masked_loss="alpha_mask",
     )
-    if recipe.family in ("flux", "anima"):  # kohya accepts these there, and draws plain noise
+    if recipe.is_flow:  # kohya accepts these there, and draws plain noise
         recipe.ignore("noise_offset* adaptive_noise_scale multires_noise_* min_timestep max_timestep")
         return
     recipe.copy_if_on(noise_offset="noise_offset", min_timestep="min_timestep", max_timestep="max_timestep")

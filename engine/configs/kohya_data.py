@@ -92,6 +92,6 @@ def _put_captions(recipe: Translation) -> None:
     recipe.require("network_multiplier", 1)
     recipe.require("resize_interpolation", "lanczos", "area", "bicubic")
     recipe.ignore("max_token_length")
-    if recipe.family not in ("flux", "anima"):
+    if not recipe.is_flow:
         recipe.copy("max_token_length", "max_tokens", 75)
         recipe.put("truncate", "hard", "max_token_length")

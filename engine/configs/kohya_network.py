@@ -9,6 +9,8 @@ ARGUMENT = "network_args."
 _LORA_MODULES = ("networks.lora", "networks.lora_flux", "networks.lora_anima")
 _MODES = {"lora": "lora", "locon": "lora", "lokr": "lokr", "loha": "loha"}
 _PRESETS = ("full", "full-lin", "attn-mlp", "attn-only")
+# LyCORIS finds the outermost layers by names that kohya's SDXL lacks.
+_NOT_IN_SDXL = "not label_emb, not unet_time_embed_, not input_blocks_0_0, not unet_out_2"
 _CONVOLUTION_WIDTHS = (320, 640, 960, 1280, 1920, 2560)
 
 
@@ -64,9 +66,9 @@ def _put_lycoris(recipe: Translation) -> None:
         recipe.copy(ARGUMENT + "conv_dim", "conv_rank", recipe.settings.get("rank"))
         recipe.copy(ARGUMENT + "conv_alpha", "conv_alpha", recipe.settings.get("alpha"))
     recipe.ignore(f"{ARGUMENT}conv_dim {ARGUMENT}conv_alpha")
-    if preset.startswith("full") and recipe.family not in ("flux", "anima"):
+    if preset.startswith("full") and not recipe.is_flow:
         recipe.put("layers", "all", ARGUMENT + "preset")
-        recipe.put("layer_filter", "not add_embedding", ARGUMENT + "preset")
+        recipe.put("layer_filter", _NOT_IN_SDXL, ARGUMENT + "preset")
     if preset == "attn-only":
         recipe.put("layer_filter", "attn1, attn2", ARGUMENT + "preset")
     if not recipe.settings.get("rank_dropout"):

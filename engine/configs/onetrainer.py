@@ -63,7 +63,7 @@ def translate_onetrainer(recipe: Translation) -> None:
     if (kind := recipe.word("model_type", "stable_diffusion_15")) not in _FAMILIES:
         recipe.refuse("model_type")
     recipe.family = _FAMILIES.get(kind, "sd15")
-    denoiser = "transformer" if recipe.family in ("flux", "anima") else "unet"
+    denoiser = "transformer" if recipe.is_flow else "unet"
     _put_method(recipe)
     recipe.copy("base_model_name", "model")
     recipe.copy("vae.model_name", "vae_file")
@@ -79,7 +79,7 @@ def translate_onetrainer(recipe: Translation) -> None:
     _put_text_encoders(recipe)
     _put_schedule(recipe)
     _put_loss(recipe)
-    _put_timesteps(recipe, denoiser == "transformer")
+    _put_timesteps(recipe)
     _put_concepts(recipe)
     _put_outputs(recipe)
 
@@ -162,7 +162,7 @@ def _put_text_encoders(recipe: Translation) -> None:
     recipe.put("train_text_encoder", bool(trained), "text_encoder.train")
     if trained and trained != encoders:
         recipe.refuse("text_encoder_2.train")
-    if recipe.family in ("sd15", "sd2", "sdxl"):
+    if not recipe.is_flow:
         usual = 1 if recipe.family == "sd15" else 2
         recipe.put("clip_skip", usual + recipe.number("text_encoder_layer_skip"), "text_encoder_layer_skip")
         recipe.require("text_encoder_2_layer_skip", recipe.number("text_encoder_layer_skip"))
@@ -215,11 +215,11 @@ def _put_loss(recipe: Translation) -> None:
         recipe.copy_if_on(normalise_masks="normalize_masked_area_loss")
 
 
-def _put_timesteps(recipe: Translation, is_flow: bool) -> None:
+def _put_timesteps(recipe: Translation) -> None:
     for name, key, usual in (("min_timestep", "min_noising_strength", 0), ("max_timestep", "max_noising_strength", 1)):
         if (share := recipe.number(key, usual)) != usual:
             recipe.put(name, round(1000 * share), key)
-    if not is_flow:
+    if not recipe.is_flow:
         recipe.require("timestep_distribution", "uniform")
         recipe.require("timestep_shift", 1)
         return

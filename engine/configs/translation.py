@@ -55,6 +55,10 @@ class Translation:
         self._refused: set[str] = set()
         self._ignored: set[str] = set()
 
+    @property
+    def is_flow(self) -> bool:
+        return bool(self.family) and "timestep_sampling" in FAMILIES[str(self.family)].takes
+
     def take(self, key: str, default: Any = None) -> Any:
         self._heeded.add(key)
         value = self.source.get(key)

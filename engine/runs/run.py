@@ -16,6 +16,7 @@ from ..dataset.dataset import Dataset, Example
 from ..dataset.images.loading import Picture, file_digest
 from ..errors import TagloomError
 from ..families.checkpoint import Checkpoint
+from ..families.table import family_of
 from ..files import publishing
 from ..settings import TrainSettings
 from ..settings.presets import complete
@@ -185,7 +186,9 @@ class Run:
 
     def settings(self) -> TrainSettings:
         """Its preset's values were stored when it began. Today's do not reach it."""
-        return complete(TrainSettings.pick(self.header()["settings"]), self.checkpoint().resolution, None)
+        checkpoint = self.checkpoint()
+        family_of(checkpoint)  # refuses an unknown one
+        return complete(TrainSettings.pick(self.header()["settings"]), checkpoint.resolution, None)
 
     def holds(self, job: Job) -> bool:
         """Whether this is a run of that very job."""

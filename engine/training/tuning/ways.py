@@ -43,7 +43,8 @@ def fast_ways(probe: Probe, placement: Placement, real: Batch, tries_all: bool) 
         for kernel, title in _ATTENTION.get(predictor.hardware.device.type, {}).items():
             yield Way(title, partial(replace, attention=kernel))
     convolves = any(isinstance(layer, nn.Conv2d) for block in predictor.model.blocks() for layer in block.modules())
-    if tries_all and convolves and not (settings.trains_base or placement.swapped):
+    learns_norms = settings.trains_base or settings.train_norms  # torch can crash on their gradients in that layout
+    if tries_all and convolves and not (learns_norms or placement.swapped):
         yield Way("the channels-last layout", partial(replace, channels_last=True))
     if tries_all and placement.swapped:
         yield Way(PREFETCHING, partial(replace, prefetch=True))
