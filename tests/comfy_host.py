@@ -82,7 +82,7 @@ class Comfy:
         return answer["prompt_id"]
 
     def wait(self, job):
-        return wait_for(lambda: self.call(f"/account/{job}").get(job), 900)
+        return wait_for(lambda: self.call(f"/history/{job}").get(job), 900)
 
     def run(self, graph, only=None):
         result = self.wait(self.queue(graph, only))

@@ -29,6 +29,7 @@ def folder(tmp_path, monkeypatch, data, models):
     for name in ("pictures", "DATA"):
         shutil.copytree(data, tmp_path / name)
     loaded(models["sd15"]).export(tmp_path / "base.safetensors", {}, {})
+    write(tmp_path, {"shared.toml": "network_dim = 4\nenable_bucket = true"})
     monkeypatch.chdir(write(tmp_path, {"tram.yaml": "data: pictures\nmodel: base.safetensors"}))
     return tmp_path
 
