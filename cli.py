@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import astuple, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TextIO
@@ -22,7 +22,12 @@ from .engine.configs.reading import read_recipe
 from .engine.dataset.caption_set import CaptionSet
 from .engine.dataset.checks.check import describe_warnings
 from .engine.dataset.checks.rules import preview_warnings
+from .engine.dataset.dataset import Dataset
+from .engine.dataset.editing.bulk import TagEdit, chosen_rows, plan_edit
+from .engine.dataset.editing.journal import undo
 from .engine.dataset.exposure import describe_exposure, measure_exposure, write_csv
+from .engine.dataset.formats.reading import read_dataset
+from .engine.dataset.search import TagIndex
 from .engine.demo import dataset as demo
 from .engine.errors import TagloomError, not_installed
 from .engine.families.table import DEFAULT_FAMILY, FAMILIES
@@ -35,13 +40,16 @@ from .engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from .engine.runs.run import Run
 from .engine.runs.setup import plan_job
 from .engine.runs.worker import Worker
-from .engine.settings import CAPTION_GROUPS, SETTINGS, Setting, TrainSettings, schema
+from .engine.settings import CAPTION_GROUPS, SETTINGS, DatasetSettings, Setting, TrainSettings, schema
 from .engine.settings.config import CARD, CSV, EPOCH, JSON, OUT, config_text
+from .engine.settings.editing import ChoiceSettings, EditSettings, TaggerSettings
 from .engine.settings.training_groups import BucketSettings
+from .engine.tagging.tagging import tag_images
 
 EPOCHS = Setting("epochs", int, None, "How many epochs to show. Default: 1.", 1, 10**6)
 MODEL = replace(SETTINGS["model"], help="Count tokens as this model does.")
 START = Setting("start", bool, True, "With --no_start, only make the run folder: for resume, or for your own torchrun.")
+DRY_RUN = Setting("dry_run", bool, False, "Only say how many images would change.")
 CONFIG = Setting("config", str, None, "A YAML file of settings, or another trainer's recipe. Flags win over it.")
 
 
@@ -75,6 +83,40 @@ def exposure(values: Values) -> None:
         write_csv(report, typed_path(values["csv"]))
     records = (json.dumps(tag._asdict(), ensure_ascii=False) for tag in report.tags)
     _print(records if values.get("json") else describe_exposure(report, most=40), sys.stdout)
+
+
+def tag(values: Values) -> None:
+    """Write captions for the images that have none, with a WD tagger."""
+    with _counter("Tagging") as counter:
+        report = tag_images(_dataset(values), TaggerSettings.pick(values), lambda _, done, total: counter(done, total))
+    print(report)
+
+
+def edit(values: Values) -> None:
+    """Add, remove or rename tags in many caption files. With none of those, list the tags."""
+    dataset = _dataset(values)
+    choice = ChoiceSettings.pick(values)
+    change = TagEdit.pick(values)
+    rows: Sequence[int] = range(len(dataset.examples))
+    if any(astuple(choice)) or not change.title:
+        rows = chosen_rows(index := TagIndex(dataset.examples), *astuple(choice))
+    _print((f"Left out: {error}" for error in dataset.errors), sys.stderr)
+    if not change.title:
+        _print((f"{count:6}  {tag}" for tag, count in index.counts(rows).most_common()), sys.stdout)
+        if traits := index.traits(rows):
+            print(f"For a character, remove these, and its trigger learns them: {', '.join(traits)}", file=sys.stderr)
+        return
+    planned = plan_edit(dataset, rows, change)
+    print(planned.describe(done=False) if values.get("dry_run") else planned.apply())
+
+
+def undo_edit(values: Values) -> None:
+    """Take back the last edit or tagging of a folder."""
+    print(undo(str(typed_path(values["data"]))))
+
+
+def _dataset(values: Values) -> Dataset:
+    return read_dataset(DatasetSettings.pick(values))
 
 
 def train(values: Values) -> None:
@@ -224,6 +266,10 @@ _PRESET = replace(SETTINGS["preset"], help="As for train, where a preset shuffle
 _SIZES = ("resolution", "batch_size", "accumulation", "processes", "masked_loss", "model", *schema(BucketSettings))
 _MOVED = (*MOVED_DATASETS, *MOVED_MODELS)
 _DATA = ("data", "?", SETTINGS["data"].help)
+_FOLDER = ("data", None, "The folder of images.")
+_READING_FLAGS = [
+    SETTINGS[name] for name in ("caption_encoding", "caption_separator", "caption_extension", "keep_sentences")
+]
 COMMANDS: dict[str, Command] = {
     "captions": (captions, _DATA, [EPOCH, EPOCHS, JSON, MODEL, _PRESET, *_CAPTION_FLAGS]),
     "check": (check, _DATA, [JSON, _PRESET, *(SETTINGS[name] for name in _SIZES), *_CAPTION_FLAGS]),
@@ -240,6 +286,9 @@ COMMANDS: dict[str, Command] = {
             *_CAPTION_FLAGS,
         ],
     ),
+    "tag": (tag, _FOLDER, [*schema(TaggerSettings).values(), *_READING_FLAGS]),
+    "edit": (edit, _FOLDER, [*schema(EditSettings, ChoiceSettings).values(), DRY_RUN, *_READING_FLAGS]),
+    "undo": (undo_edit, _FOLDER, []),
     "train": (train, None, [OUT, START, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
     "plan": (plan, None, [CARD, OUT, START, *schema(TrainSettings).values(), *_CAPTION_FLAGS]),
     "recipe": (
@@ -281,6 +330,7 @@ _INNER = {
     "launcher": (".engine.training.machine.launcher", "launch"),
     "print-plan": (".engine.training.reports.plan", "print_plan"),
     "print-diagnosis": (".engine.training.reports.doctor", "print_diagnosis"),
+    "tagger": (".engine.tagging.networks", "print_tags"),
     "convert": (".engine.weights.pickles", "convert"),
     "demo-model": (".engine.demo.model", "write_model"),
 }

@@ -46,11 +46,17 @@ def opened_within(path: str | Path, limit: int) -> Iterator[BinaryIO]:
 
 
 def decode(path: str | Path, data: bytes, encoding: str = DEFAULT_ENCODING) -> tuple[str, bool]:
-    """The text of a Unicode file or, failing that, of one in `encoding`; and whether it was Unicode. Never garbled."""
+    """With plain line ends, and whether it was Unicode."""
+    text, found = decode_exactly(path, data, encoding)
+    return text.replace("\r\n", "\n").replace("\r", "\n"), found.startswith("utf")
+
+
+def decode_exactly(path: str | Path, data: bytes, encoding: str = DEFAULT_ENCODING) -> tuple[str, str]:
+    """The text of a Unicode file or, failing that, of one in `encoding`; and which it was. Never garbled."""
     from bs4.dammit import UnicodeDammit  # slow to import, and an indexed dataset needs no decoding
 
     if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return "", True  # UnicodeDammit takes an empty result for a failure
+        return "", "utf-8"  # UnicodeDammit takes an empty result for a failure
     decoded = UnicodeDammit(data, user_encodings=["utf-8", encoding])
     text = decoded.unicode_markup or ""
     found = decoded.original_encoding or ""
@@ -59,7 +65,7 @@ def decode(path: str | Path, data: bytes, encoding: str = DEFAULT_ENCODING) -> t
     if misread or "\0" in text or decoded.contains_replacement_characters:
         remedy = "Save it as UTF-8, or set caption_encoding to its encoding (such as gbk or shift_jis)."
         raise TagloomError(f"not text in UTF-8 or {encoding}", remedy, path)
-    return text.replace("\r\n", "\n").replace("\r", "\n"), not legacy
+    return text, found
 
 
 def read_text(path: str | Path) -> str:
@@ -83,20 +89,20 @@ def publishing(target: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
             with suppress(OSError):  # some drives have no modes
                 path.chmod(stat.S_IMODE(mode))
-        _rename(scratch, target)
+        replace_patiently(scratch, target)
         if os.name != "nt":  # NTFS journals a rename by itself
             _sync_folders([target.parent, target] if target.is_dir() else [target.parent])
     finally:
         _remove(folder)
 
 
-def _rename(source: Path, target: Path) -> None:
+def replace_patiently(source: str | Path, target: str | Path) -> None:
     for _ in range(50 if os.name == "nt" else 0):  # Windows refuses while a virus scanner reads a new file
         with suppress(PermissionError):
-            source.replace(target)
+            os.replace(source, target)
             return
         time.sleep(0.1)
-    source.replace(target)
+    os.replace(source, target)
 
 
 def _sync_folders(folders: list[Path]) -> None:

@@ -2,7 +2,7 @@
 
 from server import PromptServer
 
-from . import captions, loading, previews, recipes, settings, states, training, wiring
+from . import captions, loading, previews, recipes, settings, states, tagging, training, wiring
 
 _NODES = {
     "Load Captions": loading.LoadCaptions,
@@ -29,6 +29,7 @@ _NODES = {
     "Image Size Settings": settings.BucketSettingsNode,
     "Noise Settings": settings.NoiseSettingsNode,
     "Load Recipe": recipes.LoadRecipe,
+    "Tag Images": tagging.TagImages,
     "Apply State": states.ApplyState,
     "Load State": states.LoadState,
 }

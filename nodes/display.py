@@ -13,6 +13,11 @@ def showing(result: tuple[Any, ...], images: list[dict[str, str]] | None = None,
     return {"result": result, "ui": {"tagloom": [view]} | ({"images": images} if images else {})}
 
 
+def free_gpu() -> None:
+    model_management.unload_all_models()
+    model_management.soft_empty_cache()
+
+
 class Meter:
     """The node's progress bar, its line of text and its live picture. Showing raises once the user has cancelled."""
 
@@ -28,6 +33,10 @@ class Meter:
         if text != self._shown[2]:
             PromptServer.instance.send_progress_text(escape(text), self._node_id)  # the page takes this as HTML
         self._shown = done, total, text
+
+    @property
+    def has_shown(self) -> bool:
+        return any(self._shown)
 
     def checking(self, done: int, total: int) -> None:
         if done % 50 == 0:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..engine.errors import not_installed
-from ..engine.settings import SETTINGS
+from ..engine.settings import SETTINGS, Setting
 
 Inputs = dict[str, tuple[Any, ...]]
 
@@ -30,8 +30,11 @@ class Node:
 
 
 def widget(name: str, **overrides: Any) -> tuple[Any, ...]:
+    return widget_of(SETTINGS[name], **overrides)
+
+
+def widget_of(setting: Setting, **overrides: Any) -> tuple[Any, ...]:
     """A number widget cannot be empty, so 0 stands for a setting's own default."""
-    setting = SETTINGS[name]
     options = {"default": setting.default, "tooltip": setting.help}
     kind: Any = {str: "STRING", bool: "BOOLEAN", int: "INT", float: "FLOAT"}[setting.kind]
     unset = setting.default is None and "default" not in overrides
@@ -40,7 +43,7 @@ def widget(name: str, **overrides: Any) -> tuple[Any, ...]:
     elif setting.kind in (int, float):
         options |= {"min": setting.low, "max": setting.high if setting.high < math.inf else 2**31}
         if setting.kind is float:
-            options |= {"step": _FINE.get(name, 0.01), "round": False}
+            options |= {"step": _FINE.get(setting.name, 0.01), "round": False}
         if unset:
             options |= {"default": 0, "min": 0, "tooltip": f"{setting.help} 0 takes the default."}
     elif unset and setting.kind is bool:

@@ -26,7 +26,7 @@ from ..engine.settings import TrainSettings
 from ..engine.settings.config import overlaid
 from ..engine.settings.presets import with_samples
 from ..engine.settings.training_groups import DEFAULT_STEPS
-from .display import Meter, showing
+from .display import Meter, free_gpu, showing
 from .images import to_tensor
 from .inputs import CAPTIONS_INPUT, NODE_ID, STATE, TRAIN_SETTINGS, Inputs, Node, widget
 from .wiring import MODEL_FOLDERS, checkpoint_path
@@ -89,7 +89,7 @@ class TrainStep(Node):
         **values: Any,
     ) -> dict[str, Any]:
         if action == "doctor":
-            _free_gpu()
+            free_gpu()
             return _only_showing(diagnose())
         name = safe_name(name)
         meter = Meter(node_id)
@@ -100,7 +100,7 @@ class TrainStep(Node):
         )
         job = plan_job(captions, wanted, state, meter.checking)
         if action == "plan":
-            _free_gpu()
+            free_gpu()
             return _only_showing(describe_plan(job))
         run = create_named_run(Path(folder_paths.get_output_directory(), "tagloom"), name, job, reuse=True)
         if not run.has_result():
@@ -123,13 +123,8 @@ def _only_showing(lines: list[str]) -> dict[str, Any]:
     return showing(tuple(ExecutionBlocker(None) for _ in TrainStep.RETURN_TYPES), text="\n".join(lines))
 
 
-def _free_gpu() -> None:
-    model_management.unload_all_models()
-    model_management.soft_empty_cache()
-
-
 def _train(run: Run, meter: Meter) -> None:
-    _free_gpu()
+    free_gpu()
     with Worker(run) as worker:
         shown = None
         for progress in worker.follow():

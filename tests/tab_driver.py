@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tagloom.engine.runs.run import Run
 
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=20_000)
 
 
 def _settled(widget):
@@ -112,14 +112,55 @@ def edit(tab, tagloom, folder):
     tab["save"].click()
     expect(tab["saved"]).to_contain_text("now shuffled by weight")
     expect(tab.field("tags")).to_have_value("scarf * 2.5\nhat")
-    stored = {"main_prompt": "a dog", "tags": [{"tag": "scarf", "weight": 2.5}, {"tag": "hat"}]}
-    assert yaml.safe_load((folder / "a.yaml").read_bytes()) == stored
-    assert [(path.parent.parent.name, path.read_text()) for path in folder.rglob("a.txt")] == [
-        (".tagloom-backup", "a cat, hat, bell")
-    ]
+    tags = [{"tag": "scarf", "weight": 2.5}, {"tag": "hat"}]
+    assert yaml.safe_load((folder / "a.yaml").read_bytes()) == {
+        "main_prompt": "a dog",
+        "use_keep_tags": True,
+        "tags": tags,
+    }
+    assert not (folder / "a.txt").exists()
     tab.shows(
         record["caption"] for record in tagloom("captions", folder, "--json", "--epochs", 3, "--shuffle_tags").records
     )
+
+
+def tag_clean_and_train(tab, folder, tagger, model, tag):
+    """From 40 photographs without captions. The tagger gives `tag` to some of them."""
+
+    def captions():
+        return [path.read_text() for path in sorted(folder.glob("*.txt"))]
+
+    tab.load(folder, "40 images at")
+    tab.press("Write captions with a tagger")
+    tab.fill(tagger=tagger, threshold=0.2)
+    tab["tag"].click()
+    expect(tab["tagging"]).to_contain_text("Tagged 40 of 40")
+    tagged = captions()
+    count = sum(tag in caption.strip().split(", ") for caption in tagged)
+    tab.press("All their tags")
+    tab["picked"].locator("label", has_text=re.compile(rf"^\s*{tag} · {count}\s*$")).click()
+    expect(tab["paging"]).to_contain_text(f"{count} of 40 images")
+    tab.press("Edit the shown images")
+    tab.fill(edit_rename_tags=f"{tag} -> renamed")
+    expect(tab["apply"]).to_contain_text(f"Change {count} images")
+    assert captions() == tagged
+    tab["apply"].click()
+    expect(tab["paging"]).to_contain_text("40 of 40 images")
+    expect(tab["picked"]).to_contain_text(f"renamed · {count}")
+    expect(tab["undo"]).to_contain_text("renaming")
+    tab["undo"].click()
+    expect(tab["undo"]).to_contain_text("tagging 40 images")
+    assert captions() == tagged
+    tab.fill(edit_trigger="ohwx", edit_remove_tags=tag)
+    expect(tab["apply"]).to_contain_text("Change 40 images")
+    tab["apply"].click()
+    expect(tab["picked"]).to_contain_text("ohwx · 40")
+    assert all(caption.startswith("ohwx") and tag not in caption.strip().split(", ") for caption in captions())
+    tab.press("Train")
+    tab.fill(model=model, name="photographs", steps=2)
+    expect(tab["length"]).to_contain_text("40 images")
+    tab["train"].click()
+    expect(tab["status"]).to_contain_text("Saved as")
 
 
 def train(tab, runs, data, steps, model=None):

@@ -56,6 +56,7 @@ def test_a_clean_dataset_gets_its_buckets_crop_loss_and_steps(tagloom, tmp_path)
     assert result.code == 0
     assert result.records[0] == {
         "images": 3,
+        "captioned_by_name": 1,
         "resolution": 512,
         "batch_size": 4,
         "steps_per_epoch": 3,

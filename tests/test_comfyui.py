@@ -40,7 +40,7 @@ def models_written(comfy):
 
 def test_the_pack_loads_with_its_help_and_templates(comfy):
     nodes = {name: info for name, info in comfy.call("/object_info").items() if name.startswith("Tagloom")}
-    assert len(nodes) == 21
+    assert len(nodes) == 27
     assert not re.search(r"FAILED.*tag-loom|tag-loom.*(toml|Error)", comfy.log())
     assert "/extensions/tag-loom/tagloom.js" in comfy.call("/extensions")
     for name, info in nodes.items():
@@ -71,7 +71,7 @@ def test_a_template_runs_given_a_folder_and_a_checkpoint(comfy, data, path):
             assert comfy.pixels(outputs[node])[0].std() > 1
         if kind == "TagloomTrainStep":
             assert f"{names[node]}.safetensors" in comfy.call(
-                "/models/" + {"lora": "loras", "full": "checkpoints"}[inputs["mode"]]
+                "/models/" + ("checkpoints" if inputs["preset"] == "full" else "loras")
             )
         elif kind in ("TagloomLoadCaptions", "TagloomPreviewCaptions", "TagloomTagExposure"):
             assert re.search("12 images|1 of 12|Each of the", outputs[node]["tagloom"][0]["text"])
@@ -238,6 +238,15 @@ def test_previews_count_the_tokens_of_the_model_that_the_captions_lead_to(comfy,
         graph["train"][1]["checkpoint"] = model.name
         outputs = comfy.run(graph, only=["preview"])
         shown.append(outputs["preview"]["tagloom"][0]["draws"][0]["caption"])
-        flags = ("--json", "--shuffle_tags", "--keep_tags", 1, "--model", model)
+        flags = (
+            "--json",
+            "--shuffle_tags",
+            "--keep_tags",
+            1,
+            "--model",
+            model,
+            "--max_tokens",
+            511 if model == flux else 75,
+        )
         assert shown[-1] == tagloom("captions", data, *flags).records[0]["caption"]
     assert len(shown[0]) < len(shown[1])

@@ -35,11 +35,13 @@ def trained_graph(comfy, folder, family, files, caption, adapter):
     graph["cut"][1]["max_tokens"] = 0
     graph["samples"] = ("TagloomSampleSettings", {"samples": "off", "settings": ["parts", 0]})
     graph["parts"] = ("TagloomFLUXandAnimaSettings", {name: f.name for name, f in files.items() if name != "model"})
-    graph["train"][1] |= {
-        "checkpoint": files["model"].name,
-        "mode": adapter.replace("dora", "lora"),
-        "name": family + adapter,
-    }
+    graph["train"][1].update(
+        {
+            "checkpoint": files["model"].name,
+            "mode": adapter.replace("dora", "lora"),
+            "name": family + adapter,
+        }
+    )
     graph["dora"] = ("TagloomLoRASettings", {"dora": adapter == "dora", "settings": ["layers", 0]})
     graph["layers"] = ("TagloomNetworkSettings", {"layers": "all" if adapter == "lokr" else "usual"})
     graph["parts"][1]["settings"] = ["dora", 0]

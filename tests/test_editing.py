@@ -1,14 +1,24 @@
 import os
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
-import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import IMAGE, write
 
-from tagloom.engine.dataset.editing.caption_files import BACKUP, Sidecars
+from tagloom.engine.captions.caption import clean
+from tagloom.engine.dataset.editing.caption_files import CaptionFiles
+from tagloom.engine.dataset.editing.fields import (
+    Fields,
+    fields_of,
+    inherited_tags,
+    save_fields,
+    sharing_images,
+    stamp_of,
+)
+from tagloom.engine.dataset.editing.journal import undo
 from tagloom.engine.dataset.formats.reading import read_dataset
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.settings import DatasetSettings
@@ -34,73 +44,103 @@ STARTS = [
     {"x/a.yml": "```yaml\n  tags:\n  - tag: hat\n  weight: 2\n```\n"},
 ]
 WORDS = st.sampled_from(
-    ["hat", "a, b", "no", "null", "16:9", ":d", "#1", "猫", "'x'", "- y", "x * 3 * 1", "\\(z\\)", "*_*", "|||", "{a|b}"]
+    ["hat", "bell", "no", "null", "16:9", ":d", "#1", "猫", "'x'", "- y", "x * 3", "\\(z\\)", "*_*", "{a|b}"]
 )
 
 
 def opened(folder, **settings):
     dataset = read_dataset(DatasetSettings(folder, **settings))
-    return Sidecars.read(dataset, dataset.examples[0].path), dataset.examples[0]
+    return CaptionFiles(dataset).of(dataset.examples[0].path), dataset.examples[0]
 
 
 def saved(folder, main, tags, tail="", **settings):
     files, _ = opened(folder, **settings)
-    return files.save(files.edited(main, tags, tail), files.stamp)
+    return save_fields(files, Fields(main, tags, tail), stamp_of(files))
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("*.*") if path.is_file()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @given(
     st.sampled_from(STARTS),
-    st.one_of(st.just(""), WORDS),
-    st.lists(st.tuples(WORDS, st.sampled_from(["", "", " * 0", " × 0,25", " * 1e-7"])), max_size=4),
+    WORDS,
+    st.lists(st.tuples(WORDS, st.sampled_from([1, 1, 0, 0.25, 1e-7])), max_size=4, unique_by=lambda pair: pair[0]),
     st.booleans(),
-    st.sampled_from([None, ";"]),
 )
-def test_the_dataset_reads_back_what_the_editor_held(start, main, tags, inherits, separator):
+def test_the_dataset_reads_back_what_the_editor_held(start, main, tags, inherits):
+    tags = [(tag, weight) for tag, weight in tags if tag != main]
     with tempfile.TemporaryDirectory() as scratch:
         folder = write(
             Path(scratch), {"x/a.png": b""} | start | ({"global.yaml": "tags: [shared]"} if inherits else {})
         )
-        (files, example), before = opened(folder, caption_separator=separator), contents(folder / "x")
-        wanted = files.edited(main, "\n".join(tag + weight for tag, weight in tags), "")
-        files.save(wanted, files.stamp)
-        again, read = opened(folder, caption_separator=separator)
-        assert again.own[:4] == wanted[:4] == again.edited(again.own.main, again.tag_lines, "")[:4]
-        assert read.caption[:3] == (
-            wanted.main,
-            (*wanted.tags, *["shared"] * inherits),
-            (*wanted.weights, *[1] * inherits),
-        )
-        assert (again.inherited, read.multiply, read.flip_p) == (
+        example = opened(folder)[1]
+        before = contents(folder)
+        words = saved(folder, main, "\n".join(f"{tag} * {weight}" for tag, weight in tags))
+        again, read = opened(folder)
+        assert read.caption.main == clean(main)
+        held = {clean(tag): weight for tag, weight in tags} | ({"shared": 1} if inherits else {})
+        assert dict(zip(read.caption.tags, read.caption.weights, strict=True)) == held
+        assert (inherited_tags(again), read.multiply, read.flip_p) == (
             ["shared"] * inherits,
             example.multiply,
             example.flip_p,
         )
-        after, backup = contents(folder / "x"), {p.name: p.read_bytes() for p in folder.glob(f"x/{BACKUP}/*/*")}
-        assert not any(b"shared" in content for content in after.values())
-        assert all(content in (after.get(name), backup.get(name)) for name, content in before.items())
+        assert saved(folder, *fields_of(again)) == "Nothing has changed."
+        if words != "Nothing has changed.":
+            undo(str(folder))
+        assert contents(folder) == before
 
 
 def test_other_keys_and_comments_stay(tmp_path):
-    saved(write(tmp_path, {"a.png": IMAGE, "a.yaml": YAML}), "a dog", "a, b\nhat * 0.5\nnew, newer")
-    text = (tmp_path / "a.yaml").read_text()
-    tags = [{"tag": "a, b"}, {"tag": "hat", "weight": 0.5, "note": "felt"}, {"tag": "new"}, {"tag": "newer"}]
-    assert yaml.safe_load(text) == {"multiply": 2, "main_prompt": "a dog", "tags": tags, "flip_p": 0.5}
-    assert text.startswith("# mine\nmultiply: 2  # twice\n")
-    assert text.endswith("\n\n# why\nflip_p: 0.5\n")
+    saved(write(tmp_path, {"a.png": IMAGE, "a.yaml": YAML}), "a dog", "hat * 0.5\na, b * 2\nnew, newer")
+    wanted = YAML.replace("a cat", "a dog").replace("weight: 3", "weight: 0.5")
+    added = "'a, b'\n    weight: 2\n  - tag: new\n  - tag: newer\n"
+    assert (tmp_path / "a.yaml").read_text() == wanted.replace("'a, b'\n", added)
 
 
-def test_text_stays_text_until_it_has_a_weight(tmp_path):
-    write(tmp_path, {"a.png": IMAGE, "a.txt": "a cat, hat"})
-    assert "weight" not in saved(tmp_path, "a cat, asleep", "hat", "the end")
-    assert (tmp_path / "a.txt").read_text() == "a cat, asleep ||| hat ||| the end\n"
-    assert "Nothing has changed" in saved(tmp_path, " a cat,  asleep", "hat\n\n", "the end")
-    assert "shuffled by weight" in saved(tmp_path, "a cat", "hat * 2")
-    assert set(contents(tmp_path)) == {"a.png", "a.yaml"}
-    assert len(list(tmp_path.glob(f"{BACKUP}/*/a.txt"))) == 2
+def test_saving_one_tag_leaves_the_others_as_they_were_written(tmp_path):
+    text = "ganyu_\\(genshin\\),  $1,000,000 ,hat,\r\nbell\r\n"
+    files, _ = opened(write(tmp_path, {"a.png": IMAGE, "a.txt": {"text": text, "encoding": "utf-16"}}))
+    main, tags, _ = fields_of(files)
+    saved(tmp_path, main, tags.replace("hat", "cap"))
+    assert (tmp_path / "a.txt").read_bytes() == text.replace("hat", "cap").encode("utf-16")
+
+
+def test_a_main_prompt_with_a_comma_writes_no_bars(tmp_path):
+    assert "keep_tags to 1" in saved(write(tmp_path, {"a.png": IMAGE, "a.txt": "ohwx, hat"}), "ohwx, 1girl", "hat")
+    assert (tmp_path / "a.txt").read_text() == "ohwx, 1girl, hat"
+
+
+def test_a_weight_leaves_keep_tags_alone_and_text_returns_without_it(tagloom, tmp_path):
+    write(tmp_path, {"a.png": IMAGE, "a.txt": "m, kept, \\(b\\), c\n"})
+    assert "shuffled by weight" in saved(tmp_path, "m", "kept\n(b)\nc * 9")
+    records = tagloom("captions", tmp_path, "--shuffle_tags", "--keep_tags", 1, "--epochs", 40, "--json").records
+    orders = Counter(record["caption"] for record in records)
+    assert orders.keys() == {"m, kept, c, (b)", "m, kept, (b), c"}
+    assert orders["m, kept, c, (b)"] > 30
+    saved(tmp_path, "m", "kept\n(b)\nc")
+    assert [(path.name, path.read_text()) for path in tmp_path.glob("a.[ty]*")] == [("a.txt", "m, kept, \\(b\\), c\n")]
+
+
+@pytest.mark.parametrize(
+    ("line", "tag", "weight"),
+    [
+        ("red hair*2", "red hair", 2),
+        ("outdoors: 3", "outdoors", 3),
+        ("(sunset:1.3)", "sunset", 1.3),
+        ("fog × 0,5", "fog", 0.5),
+        *((tag, tag, 1) for tag in ("16:9", ":3", "2*3", "re:0", "score_9")),
+    ],
+)
+def test_weights_are_read_as_people_write_them(tmp_path, line, tag, weight):
+    saved(write(tmp_path, {"a.png": IMAGE, "a.txt": "m"}), "m", line)
+    assert opened(tmp_path)[1].caption[1:3] == ((tag,), (weight,))
+
+
+def test_images_that_share_a_caption_are_named(tmp_path):
+    files, _ = opened(write(tmp_path, {"a.jpg": IMAGE, "a.png": IMAGE, "ab.png": IMAGE, "a.txt": "m"}))
+    assert sharing_images(files) == ["a.png"]
 
 
 def test_an_image_named_like_a_folder_file_gets_a_file_of_its_own(tmp_path):
@@ -111,9 +151,10 @@ def test_an_image_named_like_a_folder_file_gets_a_file_of_its_own(tmp_path):
 @pytest.mark.parametrize(
     ("files", "edit", "words"),
     [
-        ({"a.txt": "a"}, ("b", "c * -1"), "A weight cannot be '-1'"),
+        ({"a.txt": "a"}, ("b", "c * -1"), "weight cannot be '-1'"),
         ({"a.txt": "a"}, ("b", "c * 2", "end"), "no ending"),
         ({"a.yaml": "{tags: [a], multiply: 2}"}, ("b", "c"), "too unusual"),
+        ({"a.txt": "a"}, ("b", "c ||| d"), "cannot hold"),
         ({"metadata.csv": "file_name,text\na.png,x"}, ("b", "c"), "metadata file"),
     ],
 )
@@ -126,8 +167,9 @@ def test_what_cannot_be_saved_is_refused_and_changes_nothing(tmp_path, files, ed
 
 @pytest.mark.parametrize("change", [{"a.txt": "a dog"}, {"a.yaml": "tags: [x]"}])
 def test_a_change_on_disk_is_not_overwritten(tmp_path, change):
-    stamp, status = opened(write(tmp_path, {"a.png": IMAGE, "a.txt": "a cat"}))[0].stamp, (tmp_path / "a.txt").stat()
+    stamp = stamp_of(opened(write(tmp_path, {"a.png": IMAGE, "a.txt": "a cat"}))[0])
+    status = (tmp_path / "a.txt").stat()
     files, _ = opened(write(tmp_path, change))
     os.utime(tmp_path / "a.txt", ns=(status.st_atime_ns, status.st_mtime_ns))
     with pytest.raises(TagloomError, match="changed on disk"):
-        files.save(files.edited("mine", "", ""), stamp)
+        save_fields(files, Fields("mine", ""), stamp)

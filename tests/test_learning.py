@@ -90,7 +90,12 @@ def test_it_learns_with_8_bit_products_and_with_swapping(tmp_path, folder):
         {"mode": "loha", "optimizer": "lion", "learning_rate": 5e-4},
         {"dora": True, "optimizer": "adamw_schedule_free", "learning_rate": 6e-3},
         {"optimizer": "prodigy_plus_schedule_free", "learning_rate": 1, "optimizer_args": "d0=1e-4"},
-        {"optimizer": "dadapt_adam", "learning_rate": 1, "schedule": "cosine", "optimizer_args": "d0=1e-3"},
+        {
+            "optimizer": "dadapt_adam",
+            "learning_rate": 1,
+            "schedule": "cosine",
+            "optimizer_args": "growth_rate=1.05 d0=1e-5",
+        },
     ],
     ids=lambda options: options["optimizer"],
 )

@@ -54,6 +54,7 @@ INPUTS = {
     "Noise Settings": "multires_noise_iterations multires_noise_discount adaptive_noise_scale input_perturbation "
     "debiased_estimation scale_v_loss huber_schedule unmasked_weight unmasked_probability normalise_masks settings",
     "Load Recipe": "file folder accept_recipe",
+    "Tag Images": "folder tagger threshold character_threshold existing weights",
     "Apply State": "state model clip strength",
     "Load State": "state strength",
 }

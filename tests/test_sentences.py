@@ -12,7 +12,8 @@ from tagloom.engine.captions.caption import parse_caption
 from tagloom.engine.captions.limit import TokenTruncate
 from tagloom.engine.captions.recipe import Recipe
 from tagloom.engine.captions.tokenizer import t5_tokenizer
-from tagloom.engine.dataset.editing.caption_files import Sidecars
+from tagloom.engine.dataset.editing.caption_files import CaptionFiles
+from tagloom.engine.dataset.editing.fields import Fields, fields_of, save_fields, stamp_of
 from tagloom.engine.dataset.formats.file_names import words_of
 from tagloom.engine.dataset.formats.reading import read_dataset
 from tagloom.engine.dataset.views import show_draw
@@ -126,10 +127,10 @@ def test_previews_show_what_was_taken_for_a_sentence(tagloom, tmp_path):
 
 def test_the_editor_keeps_sentences_and_the_full_stop(tmp_path):
     write(tmp_path, {"a.png": IMAGE, "a.txt": f"tram, fog. {WAITS}"})
-    files = Sidecars.read(read_dataset(DatasetSettings(tmp_path)), str(tmp_path / "a.png"))
-    lines = files.tag_lines.replace("fog", "fog\nnight").replace("red", "blue") + "\nIt is late."
-    files.save(files.edited("tram", lines, ""), files.stamp)
-    assert (tmp_path / "a.txt").read_text() == f"tram, fog, night. {WAITS.replace('red', 'blue')} It is late.\n"
+    files = CaptionFiles(read_dataset(DatasetSettings(tmp_path))).of(str(tmp_path / "a.png"))
+    lines = fields_of(files).tags.replace("fog", "fog\nnight").replace("red", "blue") + "\nIt is late."
+    save_fields(files, Fields("tram", lines), stamp_of(files))
+    assert (tmp_path / "a.txt").read_text() == f"tram, fog, night. {WAITS.replace('red', 'blue')} It is late."
 
 
 @given(st.lists(st.integers(1, 9), max_size=40), st.booleans(), st.sampled_from(["", WAITS]))

@@ -7,6 +7,7 @@ import tab_driver
 import yaml
 from kit import IMAGE, NEEDS_BROWSER, TAGLOOM, browser_page, free_port, listening, wait_for, write
 from playwright.sync_api import expect
+from taggers import write_colour_tagger, write_photographs
 
 pytestmark = NEEDS_BROWSER
 
@@ -39,6 +40,62 @@ def test_the_preview_equals_the_command_lines(tab, tagloom, data):
 
 def test_editing_and_saving(tab, tagloom, tmp_path):
     tab_driver.edit(tab, tagloom, tmp_path)
+
+
+@pytest.mark.slow
+def test_photographs_are_tagged_cleaned_given_a_trigger_and_trained(tab, tmp_path, models):
+    folder = write_photographs(tmp_path / "photographs", 40)
+    tab_driver.tag_clean_and_train(tab, folder, write_colour_tagger(tmp_path / "tagger"), models["sd15"], "blue theme")
+
+
+def test_unsaved_text_outlives_next_and_load_and_next_follows_the_filter(tab, tmp_path):
+    texts = {"a": "m, cat", "b": "m, dog", "c": "m; x, cat"}
+    write(
+        tmp_path, {f"10_ohwx/{n}.png": IMAGE for n in texts} | {f"10_ohwx/{n}.txt": text for n, text in texts.items()}
+    )
+    tab.load(tmp_path, "3 images at")
+    expect(tab["gallery"]).not_to_contain_text("10_ohwx")
+    tab.fill(find="cat")
+    expect(tab["paging"]).to_contain_text("2 of 3")
+    tab.press("Captions")
+    tab.press("Edit this caption")
+    expect(tab.field("tags")).to_have_value("cat")
+    expect(tab["tags"]).to_contain_text("green eyes * 3")
+    tab.fill(tags="cat\nunsaved")
+    tab["load"].click()
+    tab["next"].click()
+    expect(tab["preview"]).to_contain_text("c.png")
+    expect(tab["unsaved"]).to_contain_text("a.png")
+    tab["previous"].click()
+    expect(tab.field("tags")).to_have_value("cat\nunsaved")
+    write(tmp_path, {"10_ohwx/a.txt": "m, cat, elsewhere"})
+    tab["revert"].click()
+    expect(tab["preview"]).to_contain_text("elsewhere")
+    tab["next"].click()
+    expect(tab.field("main")).to_have_value("m; x")
+    tab.press("Dataset")
+    tab.press("Reading files")
+    tab.fill(caption_separator=";")
+    tab.press("Captions")
+    expect(tab.field("tags")).to_have_value("x, cat")
+
+
+def test_a_broken_yaml_file_is_mended_and_all_warnings_can_be_opened(tab, tmp_path):
+    write(tmp_path, {f"IMG_{n}.png": IMAGE for n in range(7)} | {"A.png": IMAGE, "A.yaml": "tags:\n- weight: 2\n"})
+    tab.load(tmp_path, "A.yaml, line 2")
+    expect(tab["report"]).not_to_contain_text(str(tmp_path))
+    tab["report"].get_by_text("And 4 more like that").first.click()
+    expect(tab["report"].get_by_text("IMG_6.png").first).to_be_visible()
+    tab.choose("problem", "broken captions")
+    expect(tab["gallery"].locator("img")).to_have_count(1)
+    tab["gallery"].locator("img").click()
+    expect(tab["preview"]).to_contain_text("has no 'tag:'")
+    tab.press("Edit this caption")
+    expect(tab.field("source")).to_have_value("tags:\n- weight: 2\n")
+    tab.fill(source="tags:\n- tag: hat\n  weight: 2\n")
+    tab["save"].click()
+    expect(tab["preview"]).to_contain_text("A.png (1 of 8)")
+    expect(tab.field("tags")).to_have_value("hat * 2")
 
 
 @pytest.mark.slow
@@ -103,7 +160,7 @@ def test_settings_load_from_and_save_to_the_command_lines_file(tab, tagloom, tmp
     stored |= {"sample_prompts": "one\ntwo: 猫", "mode": "lora"}
     write(tmp_path, {"in.yaml": yaml.safe_dump(stored)})
     tab.press("Train")
-    tab.press("Settings file")
+    tab.press("Settings file or recipe")
     with tab.page.expect_file_chooser() as chooser:
         tab["import"].click()
     chooser.value.set_files(tmp_path / "in.yaml")

@@ -1,5 +1,6 @@
 """One image's caption as training will use it, epoch by epoch, and each tag's chance of being seen."""
 
+import os
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,11 +11,12 @@ from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.exposure import exposure_verdict, measure_exposure
 from ..engine.dataset.views import own_exposure, show_draw, thumbnail, typed_caption
 from ..engine.errors import TagloomError
-from ..engine.settings import CAPTION_GROUPS, DatasetSettings, Setting, schema
+from ..engine.settings import CAPTION_GROUPS, SETTINGS, DatasetSettings, Setting, schema
 from ..engine.settings.captions import RECIPE_GROUPS, RuleSettings
 from ..engine.settings.config import EPOCH
 from . import markup
-from .editor import Editor, selected
+from .browsing import FILTERS
+from .editor import Editor
 from .library import Library, Values
 from .widgets import Form
 
@@ -55,6 +57,7 @@ class CaptionsPanel:
                 form.add("preview", gr.HTML)
                 with gr.Accordion("Edit this caption", open=False):
                     self._editor = Editor(library, form)
+                self._editor.add_notice()
                 with gr.Accordion("Try any caption, without a dataset", open=False):
                     example = "a tram, red livery, overcast\n\nOr YAML, with main_prompt: and tags:"
                     form.add("scratch", gr.Textbox, label="Caption or YAML", placeholder=example, lines=4)
@@ -68,20 +71,24 @@ class CaptionsPanel:
         settings = [*schema(*CAPTION_GROUPS), "model", "preset"]
         preview = form.call(self.preview, [*settings, "image", "epoch", "shown", "scratch"], "preview chances tried")
         exposure = form.call(self._exposure, settings, "exposure")
-        reload = self._editor.wire(preview, exposure)
+        reload = self._editor.wire()
         form.on_change(schema(*RECIPE_GROUPS), preview, exposure)
         form.on_change(["epoch", "shown", "scratch"], preview)
         form.on_change(["image"], preview, reload)
         for name, step in (("previous", -1), ("next", 1)):
-            form[name].click(**form.call(partial(self._turn, step), [*settings, "image"], "image"))
+            form[name].click(**form.call(partial(self._turn, step), [*SETTINGS, *FILTERS, "image"], "image"))
         return CaptionCalls(preview, reload, exposure)
 
     def preview(self, values: Values) -> dict[str, Any]:
         def of_image() -> str:
-            captions, row = selected(self._library, values)
-            example = captions.dataset.examples[row]
-            count = len(captions.dataset.examples)
-            head = markup.head(thumbnail(example.path, 320), f"{example.name} ({row + 1} of {count})")
+            shelf = self._library.shelf(values)
+            example = shelf.examples[row := shelf.row(values.get("image", 1))]
+            head = markup.head(thumbnail(example.path, 320), f"{example.name} ({row + 1} of {len(shelf.examples)})")
+            if row >= len(shelf.dataset.examples):
+                stem = os.path.splitext(example.path)[0] + "."
+                errors = "\n".join(str(error) for error in shelf.dataset.errors if error.file.startswith(stem))
+                return head + markup.message(markup.within(values.get("data"), errors), "error")
+            captions = self._library.captions(values)
             answer["chances"] = _chances(captions, row, "In this image")
             return head + _draws(captions, row, values)
 
@@ -93,7 +100,7 @@ class CaptionsPanel:
             return warnings + _draws(captions, 0, values) + _chances(captions, 0, "In this caption")
 
         answer = {"chances": "", "tried": markup.attempt(of_scratch) if values.get("scratch", "").strip() else ""}
-        return {"preview": markup.attempt(of_image)} | answer
+        return {"preview": markup.attempt(of_image, values.get("data"))} | answer
 
     def _exposure(self, values: Values) -> dict[str, Any]:
         try:
@@ -102,16 +109,23 @@ class CaptionsPanel:
             found = measure_exposure(captions, 0, epochs)
         except (TagloomError, OSError):  # the preview says why
             return {"exposure": ""}
-        verdict = markup.message("\n".join(exposure_verdict(found)))
+        verdict, whole = (
+            markup.with_labels("\n".join(exposure_verdict(found, most))) for most in (20, len(found.tags))
+        )
+        verdict = markup.message(verdict) + markup.folded(
+            "All of them", markup.message(whole) if whole != verdict else ""
+        )
         chart = markup.exposure(found.tags[:_TAGS_SHOWN], True)
         return {"exposure": f"<h3>In the dataset, rarest first</h3>{verdict}{chart}"}
 
     def _turn(self, step: int, values: Values) -> dict[str, Any]:
         try:
-            captions, row = selected(self._library, values)
+            row = self._library.shelf(values).row(values.get("image", 1))
+            shown = self._library.shown_rows(values)[::step]
         except (TagloomError, OSError):  # the preview says why
             return {}
-        return {"image": (row + step) % len(captions.dataset.examples) + 1}
+        further = (other for other in shown if (other - row) * step > 0)
+        return {"image": next(further, shown[0]) + 1} if shown else {}
 
 
 def _draws(captions: CaptionSet, row: int, values: Values) -> str:

@@ -5,10 +5,12 @@ from pathlib import Path
 
 from ..engine.dataset.dataset import Dataset
 from ..engine.dataset.formats.reading import read_dataset
+from ..engine.errors import TagloomError
 from ..engine.files import typed_path
 from ..engine.runs.delivery import deliver
 from ..engine.runs.run import Run
 from ..engine.settings import DatasetSettings
+from .background import Chore
 from .training import Training
 
 
@@ -21,6 +23,13 @@ class Host:
         self.demo_data = self.runs / "tagloom-demo" / "data"
         self.demo_model = self.runs / "tagloom-demo" / "model"
         self.training = Training(self.lending_gpu, self.send)
+        self.tagging = Chore()
+
+    def check_gpu_is_free(self) -> None:
+        if self.training.busy:
+            raise TagloomError("A run is using the GPU. Try again when it has ended.")
+        if self.tagging.busy:
+            raise TagloomError("The tagger is using the GPU. Try again when it has ended.")
 
     def checkpoints(self, refresh: bool = False) -> dict[str, str]:
         """Paths, by the names in its list."""

@@ -7,10 +7,14 @@ from dataclasses import asdict
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
+from ..engine.captions.recipe import Recipe
 from ..engine.checkpoints.finder import peek_checkpoint
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.checks.check import Check
 from ..engine.dataset.dataset import Dataset
+from ..engine.dataset.search import PROBLEMS, with_problem
 from ..engine.dataset.survey import Counter, Memory
 from ..engine.demo import dataset as demo
 from ..engine.errors import TagloomError
@@ -20,9 +24,10 @@ from ..engine.processes import run_apart
 from ..engine.runs.job import Job
 from ..engine.runs.run import Run
 from ..engine.runs.setup import create_named_run, plan_job
-from ..engine.settings import SETTINGS, TrainSettings, schema
+from ..engine.settings import SETTINGS, DatasetSettings, TrainSettings, schema
 from ..engine.settings.presets import with_samples
 from ..engine.settings.training_groups import BucketSettings
+from .browsing import Shelf
 from .host import Host
 
 Values = Mapping[str, Any]
@@ -38,7 +43,28 @@ class Library:
         self._pictures: dict[bool, Memory] = {}
         self._checked: tuple[Dataset, object, Check] | None = None
         self._checking = threading.Lock()
+        self._shelf: Shelf | None = None
         self.loads = 0
+        self.revision = 0  # counts the writes to caption files
+
+    def wrote(self) -> None:
+        self.forget(pictures=False)
+        self.revision += 1
+
+    def shelf(self, values: Values) -> Shelf:
+        if not str(values.get("data", "")).strip():
+            raise TagloomError("No dataset is loaded", "Type the path of your image folder above, and press Load.")
+        dataset = self._read(DatasetSettings.pick(values))
+        if not (shelf := self._shelf) or shelf.dataset is not dataset:
+            shelf = self._shelf = Shelf(dataset)
+        return shelf
+
+    def shown_rows(self, values: Values) -> list[int]:
+        shelf = self.shelf(values)
+        found = shelf.matching(values.get("find", ""), values.get("picked", []), values.get("subfolder", ""))
+        if (kind := PROBLEMS.get(values.get("problem", ""))) is not None:
+            found &= with_problem(shelf.examples, self.check(values), kind)
+        return np.flatnonzero(found).tolist()
 
     def forget(self, pictures: bool) -> None:
         self._read.cache_clear()
@@ -49,9 +75,7 @@ class Library:
             self._peek.cache_clear()
 
     def captions(self, values: Values) -> CaptionSet:
-        if not str(values.get("data", "")).strip():
-            raise TagloomError("No dataset is loaded", "Type the path of your image folder above, and press Load.")
-        return self.counted(CaptionSet.from_settings(values, self._read), values)
+        return self.counted(CaptionSet(self.shelf(values).dataset, Recipe.from_settings(values)), values)
 
     def counted(self, captions: CaptionSet, values: Values) -> CaptionSet:
         """With the chosen checkpoint's tokenizer. What is wrong with that choice is for the Train panel to say."""

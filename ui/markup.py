@@ -1,5 +1,7 @@
 """The tab's HTML. Users' text is escaped here, and nowhere else is any HTML written around it."""
 
+import os
+import re
 from collections.abc import Callable, Iterable
 from html import escape
 from pathlib import Path
@@ -9,21 +11,44 @@ from PIL import Image
 from ..engine.dataset.exposure import RARELY, TagExposure
 from ..engine.dataset.views import LEGEND, Chip, Shown, data_url, thumbnail
 from ..engine.errors import TagloomError
+from ..engine.files import typed_path
 from ..engine.runs.account import Account
 from ..engine.runs.charts import HEIGHT, WIDTH, loss_chart
+from ..engine.settings import SETTINGS
 
 _MOST_ROUNDS = 24
+_LISTS = (".toml", ".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml")
+_SETTING_NAMES = re.compile(rf"(?<![^\s(])(?:{'|'.join(name for name in SETTINGS if '_' in name)})(?=[,.:]?(?:\s|$))")
 
 
 def message(text: str, kind: str = "note") -> str:
+    if kind in ("error", "warning", "done"):
+        text = with_labels(text)
     return f'<div class="tagloom-{kind}">{escape(text)}</div>' if text else ""
 
 
-def attempt(render: Callable[[], str]) -> str:
+def with_labels(text: str) -> str:
+    """Settings go by the names on their controls."""
+    return _SETTING_NAMES.sub(lambda found: f"“{SETTINGS[found[0]].label}”", text)
+
+
+def within(data: object, text: str) -> str:
+    """With the dataset's files named from its folder on."""
+    if not data:
+        return text
+    path = typed_path(str(data))
+    return text.replace(os.path.join(path.parent if path.suffix.lower() in _LISTS else path, ""), "")
+
+
+def attempt(render: Callable[[], str], data: object = None) -> str:
     try:
         return render()
     except (TagloomError, OSError) as error:
-        return message(str(error), "error")
+        return message(within(data, str(error)), "error")
+
+
+def folded(title: str, html: str) -> str:
+    return f"<details><summary>{escape(title)}</summary>{html}</details>" if html else ""
 
 
 def bar(share: float, kind: str = "") -> str:

@@ -8,7 +8,7 @@ import gradio as gr
 from ..engine.errors import TagloomError
 from . import markup
 from .captions_panel import CaptionsPanel
-from .dataset_panel import DatasetPanel
+from .dataset_panel import READING, DatasetPanel
 from .host import Host
 from .library import Library, Values
 from .runs_panel import RunsPanel
@@ -41,7 +41,14 @@ def build_tab(host: Host) -> gr.Blocks:
             with gr.Tab("Runs", id="runs") as runs_tab:
                 runs = RunsPanel(library, form)
         # A callable value with `every` is the one way of polling that Gradio 3 to 6 share.
-        form.add("pulse", gr.Textbox, train.pulse, every=1, elem_classes="tagloom-unseen")
+        form.add(
+            "pulse",
+            gr.Textbox,
+            lambda: f"{train.pulse()} {dataset.tools.pulse()}",
+            every=1,
+            elem_classes="tagloom-unseen",
+        )
+        form.add("revision", gr.Textbox, "0", elem_classes="tagloom-unseen")  # it changes when captions were written
 
         of_dataset = dataset.wire()
         of_captions = captions.wire()
@@ -50,12 +57,13 @@ def build_tab(host: Host) -> gr.Blocks:
         everything = (of_captions.preview, of_captions.editor, *of_dataset, length, of_captions.exposure)
         for trigger in (form["load"].click, form["data"].submit):
             in_turn(trigger(**forget), *everything)
+        form.on_change(["revision", *READING, "balance_folders", "skip_bad_files"], *everything)
         demo = form.call(lambda _: _demo(library), [], "data model shuffle_tags report")
         waiting = form.call(lambda _: {"report": markup.message("Drawing the demo…")}, [], "report")
         in_turn(form["demo"].click(**waiting), demo, *everything)
         for tab, (first, *others) in (
             (dataset_tab, of_dataset),
-            (captions_tab, (of_captions.preview, of_captions.exposure)),  # the editor may hold unsaved work
+            (captions_tab, of_captions),
             (train_tab, (length, status)),
             (runs_tab, runs.wire()),
         ):

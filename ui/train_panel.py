@@ -169,8 +169,7 @@ class TrainPanel:
 
     def _advice(self, lines: Callable[[], list[str]]) -> dict[str, Any]:
         def render() -> str:
-            if self._training.busy:
-                raise TagloomError("A run is using the GPU. Try again when it has ended.")
+            self._host.check_gpu_is_free()
             with self._host.lending_gpu():
                 return markup.message("\n".join(lines()))
 

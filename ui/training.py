@@ -1,76 +1,51 @@
-"""The tab's one training job. It lives in the server, so every page that is open shows the same one."""
+"""The tab's one training job."""
 
-import threading
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 from ..engine.dataset.survey import Counter
-from ..engine.errors import TagloomError
 from ..engine.runs.account import Account
 from ..engine.runs.events import Progress
 from ..engine.runs.run import Run
 from ..engine.runs.worker import Worker
+from .background import Background, Cancelled
 
 Source = Callable[[Counter], tuple[Run, str]]  # makes or finds a run, with a report on it
 
 
-class _Cancelled(Exception):
-    pass
-
-
-class Training:
+class Training(Background):
     def __init__(
         self, lending_gpu: Callable[[], AbstractContextManager[None]], send: Callable[[Run, Path], str]
     ) -> None:
+        super().__init__()
         self._lending_gpu = lending_gpu
         self._send = send
         self.progress: Progress | None = None
         self.outcome = self.report = ""
         self.run: Run | None = None
-        self._busy = threading.Lock()
-        self._stopping = threading.Event()
 
     def start(self, source: Source) -> bool:
         """False if a job is running already."""
-        if not self._busy.acquire(blocking=False):
-            return False
-        self._stopping.clear()
+        return self._start(self._clear, partial(self._work, source))
+
+    def _clear(self) -> None:
         self.progress = Progress()
         self.outcome = self.report = ""
         self.run = None
-        threading.Thread(target=self._work, args=(source,), daemon=True).start()
-        return True
-
-    def stop(self) -> None:
-        self._stopping.set()
-
-    @property
-    def busy(self) -> bool:
-        return self._busy.locked()
-
-    @property
-    def stopping(self) -> bool:
-        return self._stopping.is_set() and self.busy
 
     def _work(self, source: Source) -> None:
-        try:
-            self.run, self.report = source(self._count)
-            self._train(self.run)
-        except _Cancelled:
-            self.progress = Progress("stopped")
-        except Exception as error:  # in a thread it would otherwise go unseen
-            if not isinstance(error, TagloomError):
-                traceback.print_exc()
-            self.progress = Progress("failed", message=str(error))
-        finally:
-            self._busy.release()
+        self.run, self.report = source(self._count)
+        self._train(self.run)
+
+    def _ended(self, failure: str | None) -> None:
+        self.progress = Progress("failed", message=failure) if failure else Progress("stopped")
 
     def _count(self, done: int, total: int) -> None:
         self.progress = Progress(phase="Checking images", done=done, total=total)
         if self._stopping.is_set():
-            raise _Cancelled
+            raise Cancelled
 
     def _train(self, run: Run) -> None:
         self.progress = Progress(phase="Waiting for the GPU")

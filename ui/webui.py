@@ -26,6 +26,7 @@ class Webui(Host):
     def __init__(self) -> None:
         super().__init__(os.environ.get("TAGLOOM_RUNS"))
         self.training = vars(shared).setdefault("tagloom_training", self.training)  # Reload UI imports us anew
+        self.tagging = vars(shared).setdefault("tagloom_tagging", self.tagging)
 
     def checkpoints(self, refresh: bool = False) -> dict[str, str]:
         if refresh:

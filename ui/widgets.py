@@ -5,7 +5,8 @@ from typing import Any
 
 import gradio as gr
 
-from ..engine.settings import SETTINGS
+from ..engine.settings import SETTINGS, Setting
+from .markup import with_labels
 
 GRADIO = int(gr.__version__.split(".")[0])
 _TRUTHS = {None: "auto", True: "on", False: "off"}
@@ -28,11 +29,11 @@ class Form:
         self.widgets[name] = widget
         return widget
 
-    def settings(self, *names: str) -> None:
+    def settings(self, *names: str, table: Mapping[str, Setting] = SETTINGS) -> None:
         for name in names:
-            setting = SETTINGS[name]
-            value = shown(name, setting.default)
-            common = {"label": setting.label, "info": setting.help}
+            setting = table[name]
+            value = shown(name, setting.default) if table is SETTINGS else setting.default
+            common = {"label": setting.label, "info": help_text(setting.help)}
             if setting.choices or value == "auto":
                 choices = (["auto"] if setting.default is None else []) + list(setting.choices or ("on", "off"))
                 self.add(name, gr.Radio, choices, value=value, **common)
@@ -67,6 +68,12 @@ class Form:
             return
         for trigger in triggers:  # Gradio 3 drops a change that comes while the handler runs
             in_turn(trigger(**call), call, *later)
+
+
+def help_text(text: str) -> str:
+    """Newer Gradios read it as Markdown."""
+    text = with_labels(text)
+    return text.replace("*", r"\*") if GRADIO >= 5 else text
 
 
 def in_turn(event: Any, *calls: dict[str, Any]) -> None:

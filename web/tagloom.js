@@ -5,6 +5,7 @@ import { app } from "../../scripts/app.js";
 const PANELS = {
   TagloomLoadCaptions: [70, "The check's summary appears here."],
   TagloomCaptionsFromImages: [70, "The check's summary appears here."],
+  TagloomTagImages: [50, "What was tagged appears here."],
   TagloomLoadRecipe: [160, "Run the workflow to see how the recipe is read."],
   TagloomPreviewCaptions: [260, "Run the workflow to see the captions."],
   TagloomTagExposure: [260, "Run the workflow to see the chart."],

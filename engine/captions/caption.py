@@ -22,7 +22,7 @@ _PLAIN = {ord(c) + 0xFEE0: c for c in string.ascii_letters + string.digits} | di
 
 # A comma within a number such as 1,200 separates nothing.
 _COMMAS = re.compile(r"[,，\n](?!(?=\d{3}(?!\d))(?:(?<=\b\d,)|(?<=\b\d\d,)|(?<=\b\d{3},)))")
-_SENTENCE_END = re.compile("[.!?。！？]")
+SENTENCE_END = re.compile("[.!?。！？]")
 
 
 class Kind:
@@ -63,6 +63,7 @@ class Caption(NamedTuple):
     wildcards: bool | None = None
     kinds: tuple[int, ...] = ()  # of the main prompt and each tag; empty where all are plain
     more_mains: int = 0  # so many of the first tags are main prompts too, since a folder's stands before them
+    use_keep_tags: bool | None = None  # keep_tags holds although the caption is weighted
 
     @classmethod
     def of(cls, body: Sequence[Piece], tail: str = "") -> "Caption":
@@ -128,17 +129,17 @@ def _visible(text: str) -> str:
     return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_PLAIN))
 
 
-def _commas(separator: str | None) -> re.Pattern[str]:
+def comma_pattern(separator: str | None) -> re.Pattern[str]:
     return re.compile(f"{re.escape(separator)}|\n") if separator else _COMMAS
 
 
 def split_tags(text: str, separator: str | None = None) -> list[str]:
-    return [piece for piece in map(clean, _commas(separator).split(text)) if piece]
+    return [piece for piece in map(clean, comma_pattern(separator).split(text)) if piece]
 
 
 def parse_caption(text: str, separator: str | None = None, keep_sentences: bool = True) -> Caption:
     """Read `main prompt, tag, tag` or `head ||| tag, tag ||| tail`."""
-    has_prose = keep_sentences and _SENTENCE_END.search(text)
+    has_prose = keep_sentences and SENTENCE_END.search(text)
     if BARS in text and separator != BARS:
         head, middle, *rest = text.split(BARS)
         body = _with_sentences(middle, separator) if has_prose else map(Piece, split_tags(middle, separator))
@@ -166,7 +167,7 @@ def _with_sentences(text: str, separator: str | None) -> list[Piece]:
     text = _visible(text)
     pieces: list[Piece] = []
     done = 0
-    for start, end in find_sentences(text, _commas(separator)):
+    for start, end in find_sentences(text, comma_pattern(separator)):
         pieces += _tag_list(text[done:start], separator)
         sentence = clean(text[start:end])
         runs_on = text.startswith(",", end) or not is_closed(sentence)
@@ -177,11 +178,15 @@ def _with_sentences(text: str, separator: str | None) -> list[Piece]:
 
 def _tag_list(text: str, separator: str | None) -> list[Piece]:
     tags = split_tags(text, separator)
-    last_word = tags[-1].rpartition(" ")[2] if tags else ""
-    if not re.fullmatch(r"([^.]|\.\d)+\.", last_word):  # the dots of c.c. and ... belong to them
+    if not (tags and has_full_stop(tags[-1])):
         return list(map(Piece, tags))
     tags[-1] = tags[-1].removesuffix(".")
     return [Piece(tag, kind=Kind.STOPPED) for tag in tags]
+
+
+def has_full_stop(tag: str) -> bool:
+    """The dots of c.c. and ... belong to them."""
+    return bool(re.fullmatch(r"([^.]|\.\d)+\.", tag.rpartition(" ")[2]))
 
 
 def written(body: Sequence[Piece], separator: str | None = None) -> str:

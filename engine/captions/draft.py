@@ -15,7 +15,16 @@ from .lexicon import BARE, JOINED, Ints, Lexicon
 
 Mask = NDArray[np.bool_]
 Floats = NDArray[np.float64]
-_OPTIONS = ("weighted", "regularises", "shuffle_tags", "keep_tags", "tag_dropout", "cond_dropout", "max_caption_length")
+_OPTIONS = (
+    "weighted",
+    "regularises",
+    "shuffle_tags",
+    "keep_tags",
+    "tag_dropout",
+    "cond_dropout",
+    "max_caption_length",
+    "use_keep_tags",
+)
 
 
 # Plain numbers, not enums: numpy compares small integers with those several times faster.

@@ -24,37 +24,37 @@ _WEIGHT = Setting("A weight in tag_weights", float, 1.0, "")
 _UNDERSCORED = re.compile(r"score_\d(_up)?|source_(anime|cartoon|furry|pony)|rating_(safe|questionable|explicit)")
 
 
-def _matchable(text: str) -> str:
+def matchable(text: str) -> str:
     """Rules ignore letter case, and take an underscore for a space."""
     return text.lower().replace("_", " ")
 
 
-def _is_emoticon(word: str) -> bool:
+def is_emoticon(word: str) -> bool:
     """At most one letter or digit on each side of the mouth: ^_^, o_o, >_<, (o)_(o)."""
     return word.count("_") == 1 and len(word) < 10 and not re.search(r"[^\W_]{2}|[\u3040-\u9fff]", word)
 
 
-class _Table:
+class TagTable:
     """Values by tag name or pattern. A name wins over a pattern, and an earlier pattern over a later one."""
 
     def __init__(self, entries: list[tuple[str, Any]]) -> None:
-        self.names = {_matchable(name): value for name, value in entries}
+        self.names = {matchable(name): value for name, value in entries}
         self.entries = [name for name, _ in entries]
         # Only * is special, since tags hold ? and [ too. The emoticon *_* is no pattern.
         self._patterns = [
-            (re.sub(r"[?\[]", r"[\g<0>]", _matchable(name)), value)
+            (re.sub(r"[?\[]", r"[\g<0>]", matchable(name)), value)
             for name, value in entries
             if "*" in name and name != "*_*"
         ]
 
     def get(self, text: str, patterns: bool) -> Any:
-        name = _matchable(text)
+        name = matchable(text)
         if name in self.names or not patterns:
             return self.names.get(name)
         return next((value for pattern, value in self._patterns if fnmatchcase(name, pattern)), None)
 
 
-def _pairs(setting: str, entries: list[str], link: str, example: str) -> list[tuple[str, str]]:
+def rule_pairs(setting: str, entries: list[str], link: str, example: str) -> list[tuple[str, str]]:
     pairs = []
     for entry in entries:
         if not (parts := re.fullmatch(rf"(.*\S) *(?:{link}) *(\S.*)", entry)):
@@ -74,14 +74,16 @@ class TagRules(RuleSettings):
         return split_tags(text or "")
 
     @cached_property
-    def _names(self) -> _Table:
+    def _names(self) -> TagTable:
         removed = [(name, "") for name in self._split(self.remove_tags)]
-        return _Table(removed + _pairs("rename_tags", self._split(self.rename_tags), "->|→", "old tag -> new tag"))
+        return TagTable(
+            removed + rule_pairs("rename_tags", self._split(self.rename_tags), "->|→", "old tag -> new tag")
+        )
 
     @cached_property
-    def _weights(self) -> _Table:
-        pairs = _pairs("tag_weights", self._split(self.tag_weights), "[:=]", "smile: 1.5")
-        return _Table([(name, _WEIGHT.parse(weight)) for name, weight in pairs])
+    def _weights(self) -> TagTable:
+        pairs = rule_pairs("tag_weights", self._split(self.tag_weights), "[:=]", "smile: 1.5")
+        return TagTable([(name, _WEIGHT.parse(weight)) for name, weight in pairs])
 
     @cached_property
     def _trigger(self) -> str:
@@ -121,12 +123,12 @@ class TagRules(RuleSettings):
     def unmatched(self, pieces: Collection[tuple[str, bool]]) -> list[str]:
         """The rules that match none of these texts, each of which is a tag or not."""
         pieces = {*pieces, *((self._rewrite(*piece)[0], piece[1]) for piece in pieces)}
-        names = {_matchable(text) for text, _ in pieces}
+        names = {matchable(text) for text, _ in pieces}
         tags = [text for text, is_tag in pieces if is_tag]
 
         def matches(entry: str) -> bool:
-            table = _Table([(entry, True)])
-            return _matchable(entry) in names or ("*" in entry and any(table.get(tag, True) for tag in tags))
+            table = TagTable([(entry, True)])
+            return matchable(entry) in names or ("*" in entry and any(table.get(tag, True) for tag in tags))
 
         return [entry for entry in self._names.entries + self._weights.entries if not matches(entry)]
 
@@ -146,7 +148,7 @@ class TagRules(RuleSettings):
 
     def _is_spared(self, word: str) -> bool:
         bare = word.rstrip(",.")
-        return _is_emoticon(word) or self._is_underscored(bare) or bare in self._trigger.replace(",", "").split()
+        return is_emoticon(word) or self._is_underscored(bare) or bare in self._trigger.replace(",", "").split()
 
     @staticmethod
     def _is_underscored(word: str) -> bool:

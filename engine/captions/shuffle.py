@@ -30,7 +30,8 @@ class Shuffle(ShuffleSettings):
         return self.shuffle_tags if caption.shuffle_tags is None else caption.shuffle_tags
 
     def mark_kept(self, draft: Draft) -> None:
-        held = draft.option("keep_tags", self.keep_tags) * ~self._by_weight(draft)
+        is_free = self._by_weight(draft) & (draft.option("use_keep_tags") == 0)
+        held = np.where(is_free, 0, draft.option("keep_tags", self.keep_tags))
         if held.any():
             tags = draft.tags
             draft.roles[tags & (np.cumsum(tags, axis=1) <= held)] = Role.KEPT

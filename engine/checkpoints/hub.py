@@ -11,20 +11,20 @@ _WEIGHTS = ["*/diffusion_pytorch_model.safetensors", "*/model.safetensors", "*/*
 
 
 def download_configs(name: str) -> Path:
-    return _snapshot(name, allow_patterns=["*/config.json", "*/scheduler_config.json"])
+    return snapshot(name, allow_patterns=["*/config.json", "*/scheduler_config.json"])
 
 
 def download_model(name: str) -> Path:
     """Repositories hold the same weights in several forms. This fetches one: the plain one, else fp16."""
-    folder = _snapshot(name, allow_patterns=["*.json", *_WEIGHTS], ignore_patterns=["safety_checker/*"])
+    folder = snapshot(name, allow_patterns=["*.json", *_WEIGHTS], ignore_patterns=["safety_checker/*"])
     parts = [config.parent for config in folder.glob("*/config.json") if config.parent.name != "safety_checker"]
     lacking = [f"{part.name}/*.fp16*.safetensors" for part in parts if not any(part.glob("*.safetensors"))]
     if lacking:
-        _snapshot(name, revision=folder.name, allow_patterns=lacking)
+        snapshot(name, revision=folder.name, allow_patterns=lacking)
     return folder
 
 
-def _snapshot(name: str, **options: Any) -> Path:
+def snapshot(name: str, **options: Any) -> Path:
     from huggingface_hub import snapshot_download
 
     try:

@@ -159,7 +159,7 @@ def describe_exposure(exposure: Exposure, most: int | None = None) -> Iterator[s
         yield f"  and {len(exposure.tags) - most} more"
 
 
-def exposure_verdict(exposure: Exposure) -> Iterator[str]:
+def exposure_verdict(exposure: Exposure, most: int = _SHOWN) -> Iterator[str]:
     """The rare tags, with their remedies."""
     tags = exposure.tags
     remedies = exposure.remedies
@@ -172,7 +172,7 @@ def exposure_verdict(exposure: Exposure) -> Iterator[str]:
     for tag in tags[: len(remedies)]:
         groups.setdefault(remedies[tag.tag], []).append(f"{tag.tag} ({f'{tag.seen:.0%}' if tag.seen else 'never'})")
     for remedy, names in groups.items():
-        yield f"\n  {', '.join(names[:_SHOWN])}" + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")
+        yield f"\n  {', '.join(names[:most])}" + (f" and {len(names) - most} more" if len(names) > most else "")
         yield f"    {remedy}"
     if exposure.shortened:
         yield f"\nThe main prompt is cut short in {exposure.shortened} draws. Shorten it, or raise max_tokens."

@@ -2,7 +2,8 @@
 
 import os
 import posixpath
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 
 from .dataset import Dataset, Example
@@ -42,10 +43,7 @@ def balanced(examples: list[Example]) -> list[Example]:
 
 def with_even_folders(dataset: Dataset) -> Dataset:
     """Each folder is drawn as often as the largest. Regularisation images follow the new total."""
-    totals: Counter[str] = Counter()
-    for example in dataset.examples:
-        if not example.caption.regularises:
-            totals[posixpath.dirname(example.name)] += example.multiply  # type: ignore[assignment]
+    totals = draws_by_folder(dataset.examples)
     most = max(totals.values(), default=0)
     examples = []
     for example in dataset.examples:
@@ -54,3 +52,12 @@ def with_even_folders(dataset: Dataset) -> Dataset:
             example = example._replace(multiply=round(example.multiply * scale, 9))
         examples.append(example)
     return replace(dataset, examples=tuple(balanced(examples)))
+
+
+def draws_by_folder(examples: Iterable[Example]) -> dict[str, float]:
+    """In an epoch, without regularisation images."""
+    totals: dict[str, float] = defaultdict(float)
+    for example in examples:
+        if not example.caption.regularises:
+            totals[posixpath.dirname(example.name)] += example.multiply
+    return totals

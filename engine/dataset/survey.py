@@ -9,7 +9,7 @@ from ..ahead import ahead
 from ..errors import Problem, TagloomError
 from .dataset import Dataset, Example
 from .formats.index import WORTHWHILE, Index
-from .images.loading import Picture, file_digest, mask_file, upright_size
+from .images.loading import Picture, file_digest, look_at, mask_file, upright_size
 
 Counter = Callable[[int, int], object]  # done, total
 Memory = dict[str, Picture | Problem]
@@ -41,7 +41,7 @@ def survey(
         if counter:
             counter(done, len(used))
     if len(pictures) >= WORTHWHILE and not remembered:
-        index.save("pictures", {picture.digest: picture[:3] for picture in pictures})
+        index.save("pictures", {p.digest: (p.width, p.height, p.likeness) for p in pictures})
     return replace(dataset, examples=tuple(examples), errors=tuple(dict.fromkeys(errors))), tuple(pictures)
 
 
@@ -49,7 +49,8 @@ def _inspect(known: dict[str, list[Any]], masks: bool, example: Example) -> Pict
     """Content that decoded before is not decoded again."""
     try:
         digest = file_digest(example.path)
-        picture = Picture(*known[digest]) if digest in known else Picture(*upright_size(example.path), digest)
+        width, height, likeness = known.get(digest) or look_at(example.path)
+        picture = Picture(width, height, digest, likeness=likeness)
         if not (mask := masks and mask_file(example.path)):
             return picture
         width, height = upright_size(mask)

@@ -151,7 +151,9 @@ class Run:
     def write_examples(self, examples: Sequence[Example], pictures: Sequence[Picture]) -> None:
         with publishing(self.folder / "dataset.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
             for example, picture in zip(examples, pictures, strict=True):
-                file.write(json.dumps([example.to_json(), picture._asdict()]) + "\n")
+                file.write(
+                    json.dumps([example.to_json(), dict(zip(Picture._fields, picture[:4], strict=False))]) + "\n"
+                )
 
     def write_sources(self, sources: dict[str, Any]) -> None:
         with publishing(self.sources) as scratch:
@@ -202,7 +204,8 @@ class Run:
         if same != (job.last_step, job.checkpoint_digest, job.start, settings):
             return False
         own = self.job()
-        if (own.captions.dataset.examples, own.pictures) != (job.captions.dataset.examples, job.pictures):
+        pictures = tuple(picture._replace(likeness="") for picture in job.pictures)
+        if (own.captions.dataset.examples, own.pictures) != (job.captions.dataset.examples, pictures):
             return False
         recipe, other = (one.captions.recipe.to_json() for one in (own, job))
         if recipe == other:

@@ -4,12 +4,9 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-
-import psutil
 
 from ..errors import TagloomError
-from ..processes import own_command, start_detached
+from ..processes import kill_with_children, own_command, start_detached
 from .events import EventReader, Progress
 from .run import Run
 
@@ -61,10 +58,7 @@ class Worker:
             self.run.stop_request.touch()
 
     def kill(self) -> None:
-        with suppress(psutil.Error):
-            for child in psutil.Process(self._process.pid).children(recursive=True) if self.alive else ():
-                child.kill()
-        self._process.kill()
+        kill_with_children(self._process)
 
     def poll(self) -> Progress:
         with self._reading:

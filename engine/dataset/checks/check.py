@@ -18,6 +18,7 @@ from ..images.buckets import USUAL_BUCKETS, Framing, frame
 from ..images.loading import Picture
 from ..plan import Plan
 from . import content
+from .copies import duplicates
 from .rules import preview_warnings, unfilled_trigger
 
 
@@ -69,7 +70,8 @@ class Check:
             *dataset.remarks,
             *filter(None, [unfilled_trigger(self.captions)]),
             *content.unsplit_tags(dataset.examples),
-            *content.duplicates(dataset.examples, self.pictures),
+            *duplicates(dataset.examples, self.pictures),
+            *content.uneven_folders(dataset.examples),
             *content.small_images(dataset.examples, self.pictures, self.framings),
             *content.caption_problems(self.captions),
         ]
@@ -83,6 +85,7 @@ class Check:
         losses = [1 - min(aspect, 1 / aspect) for aspect in aspects] or [0]
         return {
             "images": len(examples),
+            "captioned_by_name": sum(1 for example in examples if example.captioned_by_name),
             "resolution": self.resolution,
             "batch_size": self.batch_size,
             "steps_per_epoch": -(-self.plan.batches_in(0) // self.accumulation) if examples else 0,
@@ -148,6 +151,8 @@ class Check:
         sizes = f" at {self.resolution} px, in batches of {self.batch_size}: {facts['steps_per_epoch']} steps per epoch"
         images = f"{facts['images']} image{'' if facts['images'] == 1 else 's'}"
         yield f"{images}{sizes if sized else ''}. Errors: {len(errors)}. Warnings: {len(warnings)}."
+        if named := facts["captioned_by_name"]:
+            yield f"  Captioned by their file names: {named}."
         folders = sorted(facts["folders"], key=lambda folder: folder["repeats"] == 1)
         lines = [f"  Folder {f['folder']}/: {f['images']} images x {f['repeats']:g}" for f in folders]
         if len(folders) > 1 or any(folder["repeats"] != 1 for folder in folders):
@@ -160,11 +165,15 @@ class Check:
 
 def describe_warnings(warnings: Sequence[Problem], most: int | None) -> Iterator[str]:
     """With at most `most` of each kind."""
-    kinds: dict[str, list[str]] = {}
-    for warning in warnings:
-        kinds.setdefault(warning.kind, []).append(f"Warning: {warning}")
-    for lines in kinds.values():
-        yield from _first(lines, most)
+    for alike in by_kind(warnings):
+        yield from _first([f"Warning: {warning}" for warning in alike], most)
+
+
+def by_kind(problems: Sequence[Problem]) -> list[list[Problem]]:
+    kinds: dict[str, list[Problem]] = {}
+    for problem in problems:
+        kinds.setdefault(problem.kind, []).append(problem)
+    return list(kinds.values())
 
 
 def _first(lines: list[str], most: int | None) -> list[str]:

@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from ...captions.recipe import Recipe
@@ -14,7 +15,11 @@ from ..caption_set import CaptionSet
 from ..dataset import Example
 from ..images.buckets import Framing, enlargement
 from ..images.loading import Picture
+from ..join import draws_by_folder
 
+_UNEVEN = 3
+_TRIGGER_PLACES = 3
+_COUNTING_TAG = re.compile(r"\d\+? ?(girl|boy|other)s?|solo|no humans|score.\w+|masterpiece|best quality")
 _BLURRING_SCALE = 1.25
 _USUAL_SHARE = 0.6  # of a folder's captions, for words to count as its trigger
 
@@ -27,11 +32,16 @@ def unsplit_tags(examples: Sequence[Example]) -> Iterator[Problem]:
             yield Problem(cause, "Set caption_separator to a space.", example.path, kind="separator")
 
 
-def duplicates(examples: Sequence[Example], pictures: Sequence[Picture]) -> Iterator[Problem]:
-    firsts: dict[str, Example] = {}
-    for example, picture in zip(examples, pictures, strict=True):
-        if (first := firsts.setdefault(picture.digest, example)).path != example.path:
-            yield Problem(f"a copy of {first.name}", "Remove one, or it counts twice.", example.path, kind="duplicate")
+def uneven_folders(examples: Sequence[Example]) -> Iterator[Problem]:
+    """Unless the user has set their repeats apart."""
+    if len({example.multiply for example in examples if not example.caption.regularises}) > 1:
+        return
+    draws = draws_by_folder(examples)
+    most = max(draws, key=draws.__getitem__, default="")
+    for folder, count in draws.items():
+        if count and draws[most] >= _UNEVEN * count:
+            cause = f"An epoch draws {count:g} images from {folder or '.'}/ and {draws[most]:g} from {most or '.'}/"
+            yield Problem(cause, "If both matter alike, turn on balance_folders.", kind="uneven_folders")
 
 
 def small_images(
@@ -103,8 +113,11 @@ def _spellings(examples: Sequence[Example], pieces: list[list[str]]) -> Iterator
 
 
 def _missing_trigger(folder: list[tuple[Example, list[str]]]) -> Iterator[Problem]:
-    """A trigger is a whole main prompt, or an uncommon word in it, that most captions of a folder start with."""
-    mains = [own[0].lower() for _, own in folder if own]
+    """A trigger leads most captions of a folder. Tags such as 1girl may stand before it."""
+    mains: list[str] = []
+    for _, own in folder:
+        leading = (text.lower() for text in own[:_TRIGGER_PLACES])
+        mains += islice((text for text in leading if not _COUNTING_TAG.fullmatch(text)), 1)
     counts = Counter(word for main in mains for word in dict.fromkeys([*re.findall(r"\w+", main), main]))
     usual = [word for word, count in counts.most_common(20) if count >= max(2, _USUAL_SHARE * len(folder))]
     invented = (word for word in usual if word.isalnum() and _is_uncommon(word))

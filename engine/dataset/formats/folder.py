@@ -3,8 +3,10 @@
 import os
 import re
 from collections import deque
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from ...captions.caption import Caption, parse_caption
 from ...errors import Problem, blaming
@@ -71,14 +73,21 @@ def _read_images(reader: Reader, files: Listing, inherited: _Inheritance) -> _In
     return inherited
 
 
-def surroundings(reader: Reader, root: str, image: str) -> tuple[Listing, list[Layer], Caption | None, bool]:
-    """For one image: its folder, the layers and words that it gets there, and whether a metadata file lists it."""
+class Surroundings(NamedTuple):
+    """What the images of one folder get."""
+
+    files: Listing
+    layers: list[Layer]
+    words: Caption | None
+    listed: Container[str]  # the images that a metadata file describes
+
+
+def surroundings(reader: Reader, root: str, folder: str) -> Surroundings:
     inherited = _Inheritance()
-    folder = Path(image).parent
-    for above in (path for path in [*reversed(folder.parents), folder] if path.is_relative_to(root)):
+    for above in (path for path in [*reversed(Path(folder).parents), Path(folder)] if path.is_relative_to(root)):
         files = reader.disk.listing(str(above))
         inherited = _inheritance(reader, files, inherited)
-    return files, _shared_layers(reader, files, inherited), inherited.words, image in inherited.rows
+    return Surroundings(files, _shared_layers(reader, files, inherited), inherited.words, inherited.rows)
 
 
 def _inheritance(reader: Reader, files: Listing, above: _Inheritance) -> _Inheritance:

@@ -16,6 +16,7 @@ OPTIONS = {
         Setting("loss_scale", float, 1.0, "How much the image counts.", 0, 1000),
         Setting("batch_id", str, None, "Only images with the same one share a batch."),
         Setting("shuffle_tags", bool, False, "Overrides the run's setting."),
+        Setting("use_keep_tags", bool, False, "keep_tags holds in this weighted caption too."),
         Setting("max_caption_length", int, None, "In characters.", 1, 10**9),
     )
 }

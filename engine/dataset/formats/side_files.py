@@ -8,7 +8,7 @@ from .disk import Listing, spelling
 from .layers import OPTIONS
 from .reader import TEXT, YAML, Reader
 
-OPTION_FILES = [name for name in OPTIONS if name != "max_caption_length"]
+OPTION_FILES = [name for name in OPTIONS if name not in ("max_caption_length", "use_keep_tags")]
 NO_CAPTIONS = {"global", "local", "readme", "license", *OPTION_FILES}
 _FOLDERS = {
     *("@eadir", "@__thumb", "#recycle", "@recycle", "#snapshot", "@recently-snapshot"),  # Synology's and QNAP's

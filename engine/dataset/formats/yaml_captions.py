@@ -8,7 +8,7 @@ from ...settings import Setting
 from ...yaml_text import Node, YamlFile, tidy
 from .layers import OPTIONS, Layer
 
-_WEIGHT = Setting("weight", float, 1.0, "How early a tag tends to come.")
+WEIGHT = Setting("weight", float, 1.0, "How early a tag tends to come.")
 _KEYS = ("main_prompt", "tags", *OPTIONS)
 # The widely copied example of the format has lost the indentation of its `weight:` lines.
 _LOOSE_WEIGHT = re.compile(r"^( *- +)(tag:.*\n(?: *\n)*) *(?=weight:)", re.MULTILINE)
@@ -78,7 +78,7 @@ def _tag(file: YamlFile, item: Node, warnings: list[Problem]) -> tuple[str, floa
         elif key.lower() != "weight":
             warnings.append(_unknown(file, key, node, ("tag", "weight")))
         elif node.value:
-            weight = file.parse(key, node, _WEIGHT.parse)
+            weight = file.parse(key, node, WEIGHT.parse)
     if text is None:
         raise file.misread(item.line, "this entry has no 'tag:'")
     return text, weight

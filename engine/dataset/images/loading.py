@@ -1,5 +1,6 @@
 """Turning image files into upright sRGB pixels."""
 
+import base64
 import hashlib
 import io
 import os
@@ -25,6 +26,7 @@ _NOT_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "MPEG", "WMF"}
 _BUDGET = PixelBudget(MAX_PIXELS)
 Shrink = Callable[[Image.Image], Image.Image]
 _ORIENTATION = 0x0112
+_GLANCE = 256  # pixels a side, sampled for a likeness
 _MASK_ENDINGS = ("-masklabel.png", ".mask.png")
 _SIDE_PICTURES = ("-masklabel", "-condlabel")  # OneTrainer's
 
@@ -38,6 +40,7 @@ class Picture(NamedTuple):
     height: int
     digest: str  # of the file's content
     mask: str = ""  # likewise, of its mask file, where masks are used
+    likeness: str = ""  # 8 by 8 pixels in base64, for finding copies. Run folders do not hold it
 
 
 @cache
@@ -88,15 +91,30 @@ def file_digest(path: str) -> str:
 
 
 def upright_size(path: str) -> tuple[int, int]:
-    """Decodes the whole file, because a cut-off file has a good header."""
+    return look_at(path)[:2]
+
+
+def look_at(path: str) -> tuple[int, int, str]:
+    """Its upright size and its likeness. It decodes the whole file, because a cut-off file has a good header."""
     with _opened(path) as image:
         width, height = image.size
-        with _decoded(image, at_least=1):
+        with _decoded(image, at_least=_GLANCE // 2):
             if is_deep_grey(image):
                 to_eight_bits(image)  # it may refuse
             if image.format == "TIFF":  # Pillow turns these as it loads them
-                return image.size
-            return (height, width) if image.getexif().get(_ORIENTATION) in (5, 6, 7, 8) else (width, height)
+                width, height = image.size
+            elif image.getexif().get(_ORIENTATION) in (5, 6, 7, 8):
+                width, height = height, width
+            return width, height, _likeness(image)
+
+
+def _likeness(image: Image.Image) -> str:
+    small = image.resize((min(image.width, _GLANCE), min(image.height, _GLANCE)), Image.Resampling.NEAREST)
+    small.info.pop("icc_profile", None)  # slow, and a copy mostly keeps its numbers
+    if is_deep_grey(small):
+        return ""
+    pixels = _on_white(*_layers(small)).resize((8, 8), Image.Resampling.BOX)
+    return base64.b64encode(pixels.tobytes()).decode("ascii")
 
 
 def load_pixels(path: str, shrink: Shrink = Image.Image.copy, at_least: int | None = None) -> Image.Image:

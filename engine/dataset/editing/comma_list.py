@@ -1,0 +1,135 @@
+"""Tags and sentences in a piece of text, and that text with some of them changed and every other character kept."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from ...captions.caption import BARS, SENTENCE_END, clean, comma_pattern, has_full_stop
+from ...captions.sentences import find_sentences, is_closed
+from ...settings import DatasetSettings
+
+
+class Entry(NamedTuple):
+    written: str  # with its escapes and its spacing
+    place: int | None = None  # in the list that it was read from. None for a new one
+    weight: float = 1.0
+    is_sentence: bool = False
+
+    @property
+    def text(self) -> str:
+        return clean(self.written)
+
+
+class Sections(NamedTuple):
+    """A YAML file has a main prompt and tags. A text file has a head and a tail only where it has bars."""
+
+    head: list[Entry]
+    tags: list[Entry]
+    tail: list[Entry]
+
+
+@lru_cache
+def _separators(separator: str | None) -> re.Pattern[str]:
+    return re.compile(rf"({comma_pattern(separator).pattern}|\r)")
+
+
+class CommaList:
+    def __init__(self, text: str, separator: str | None, keep_sentences: bool) -> None:
+        self._separator = separator
+        self.entries: list[Entry] = []
+        self._gaps = [""]  # before each entry, and after the last
+        has_prose = keep_sentences and SENTENCE_END.search(text)
+        done = 0
+        for start, end in find_sentences(text, comma_pattern(separator)) if has_prose else ():
+            self._add_tags(text[done:start], True)
+            self.entries.append(Entry(text[start:end], len(self.entries), is_sentence=True))
+            self._gaps.append("")
+            done = end
+        self._add_tags(text[done:], bool(has_prose))
+
+    def _add_tags(self, text: str, has_prose: bool) -> None:
+        entries = self.entries
+        gaps = self._gaps
+        first = len(entries)
+        parts = _separators(self._separator).split(text)
+        for piece, comma in zip(parts[::2], [*parts[1::2], ""], strict=True):
+            if clean(tag := piece.strip()):
+                before, _, after = piece.partition(tag)
+                gaps[-1] += before
+                entries.append(Entry(tag, len(entries)))
+                gaps.append(after + comma)
+            else:
+                gaps[-1] += piece + comma
+        if has_prose and len(entries) > first and has_full_stop(entries[-1].text):
+            entries[-1] = entries[-1]._replace(written=entries[-1].written[:-1])
+            gaps[-1] = "." + gaps[-1]
+
+    def rewritten(self, wanted: Sequence[Entry]) -> str:
+        """Those of `wanted` that have places must be in their order."""
+        entries = list(self.entries)
+        gaps = list(self._gaps)
+        kept = {entry.place for entry in wanted}
+        for place in reversed(range(len(entries))):
+            if place not in kept:
+                gaps[place : place + 2] = [_closed_gap(entries, gaps, place)]
+                del entries[place]
+        for place, entry in enumerate(wanted):
+            if entry.place is None:
+                self._open_gap(gaps, place, wanted)
+        return "".join(gap + entry.written for gap, entry in zip(gaps, wanted, strict=False)) + gaps[-1]
+
+    def _open_gap(self, gaps: list[str], place: int, wanted: Sequence[Entry]) -> None:
+        if len(gaps) == 1:
+            gaps[:] = [" " if gaps[0].startswith(" ") else "", gaps[0]]
+        elif place == 0:
+            gaps.insert(1, self._gap_after(wanted[0]))
+        elif place == len(gaps) - 1 or not wanted[place - 1].is_sentence:
+            gaps.insert(place, self._gap_after(wanted[place - 1]))
+        else:  # the sentence keeps the gap that follows it
+            gaps.insert(place + 1, self._gap_after(wanted[place]))
+
+    def _gap_after(self, entry: Entry) -> str:
+        if entry.is_sentence and is_closed(entry.written):
+            return " "
+        comma = self._separator or ","
+        usual = (gap for gap in self._gaps[1:-1] if gap.strip(" ") in (comma.strip(" "), "，"))
+        return next(usual, comma if comma.endswith(" ") else f"{comma} ")
+
+
+def _closed_gap(entries: list[Entry], gaps: list[str], place: int) -> str:
+    """What stays of the gaps around an entry that goes: a line end or a full stop rather than a comma."""
+    before, after = gaps[place : place + 2]
+    if place == 0 or entries[place - 1].is_sentence:
+        after = after.removeprefix(".")
+    if place == len(entries) - 1:
+        return "." + after if before.startswith(".") and not after.startswith(".") else after
+    ends_line = re.search(r"[\r\n]", after) or after.startswith(".")
+    return after if place and ends_line and not re.search(r"[\r\n]", before) else before
+
+
+class TextCaption:
+    def __init__(self, text: str, settings: DatasetSettings) -> None:
+        separator = settings.caption_separator
+        parts = text.split(BARS, 2) if separator != BARS else [text]
+        self.has_head = len(parts) > 1
+        self._lists = [CommaList(part, separator, settings.keep_sentences) for part in parts]
+        found = [part.entries for part in self._lists]
+        self.sections = Sections(*[*found, []][:3]) if self.has_head else Sections([], found[0], [])
+
+    def rewritten(self, wanted: Sections) -> str:
+        """Where it has no bars, the head and the tail join the tags."""
+        if not self.has_head:
+            return self._lists[0].rewritten([*wanted.head, *wanted.tags, *wanted.tail])
+        sections = wanted if self._lists[2:] else [wanted.head, [*wanted.tags, *wanted.tail]]
+        return BARS.join(part.rewritten(entries) for part, entries in zip(self._lists, sections, strict=True))
+
+
+def as_one_tag(text: str, separator: str | None) -> str:
+    return text.replace(" ", "_") if separator and separator.isspace() else text
+
+
+def with_tags(entries: list[Entry], new: list[Entry]) -> list[Entry]:
+    """They join the last list of tags, ahead of any sentences behind it."""
+    end = max((place + 1 for place, entry in enumerate(entries) if not entry.is_sentence), default=len(entries))
+    return [*entries[:end], *new, *entries[end:]]

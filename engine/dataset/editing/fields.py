@@ -1,0 +1,142 @@
+"""One image's caption as the editor holds it: a main prompt, a tag on each line, and an ending."""
+
+import hashlib
+import os
+import re
+from typing import NamedTuple
+
+from ...captions.caption import BARS, Caption, clean
+from ...errors import TagloomError
+from ...files import read_bytes
+from ..formats.layers import merge
+from ..formats.reader import YAML
+from ..formats.yaml_captions import WEIGHT, read_yaml_layer
+from ..images.loading import is_image
+from .caption_files import Sidecars
+from .comma_list import CommaList, Entry, Sections
+from .journal import apply_changes
+from .text_file import TextFile, line_end_of
+from .yaml_writing import weight_text
+
+_NUMBER = r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)"
+# red hair * 2, red hair*2, outdoors: 3, sunset:1.3 and (sunset:1.3). But 16:9, 2*3 and :3 are tags.
+_WEIGHTED = [
+    re.compile(pattern.replace("N", _NUMBER))
+    for pattern in (
+        r"(.*\S) +[*×] *N",
+        r"(.*[^\W\d]\W?)[*×] *N",
+        r"\((.*[^\W\d].*?) *: *N\)",
+        r"(.*[^\W\d]{3}\W?) *: *N",
+    )
+]
+
+
+class Fields(NamedTuple):
+    main: str
+    tags: str
+    tail: str = ""
+
+
+def stamp_of(files: Sidecars) -> str:
+    """Changes with the files' content, and with how they are read."""
+    content = [(path, read_bytes(path)) for path in files.paths]
+    return hashlib.sha256(ascii((files.image, files.reader.settings, content)).encode()).hexdigest()
+
+
+def own_caption(files: Sidecars) -> Caption:
+    files.editable()  # refuses what cannot be edited
+    layers = files.reader.sidecars(files.around.files, os.path.basename(files.image))
+    return merge("", files.image, layers).caption if any(layer.caption for layer in layers) else files.words()
+
+
+def inherited_tags(files: Sidecars) -> list[str]:
+    own = own_caption(files).pieces
+    return [piece for piece in dict.fromkeys(files.inherited) if piece not in own]
+
+
+def sharing_images(files: Sidecars) -> list[str]:
+    """The names of the others that read one of its caption files."""
+    folder, name = os.path.split(files.image)
+    stem = os.path.splitext(name)[0].lower()
+    others = (other for other in files.around.files.files if other.lower().startswith(stem) and other != name)
+    twins = (Sidecars(os.path.join(folder, other), files.reader, files.around) for other in others if is_image(other))
+    return [os.path.basename(twin.image) for twin in twins if set(twin.paths) & set(files.paths)]
+
+
+def fields_of(files: Sidecars) -> Fields:
+    own = own_caption(files)
+    lines = (
+        f"{tag} * {weight_text(weight)}" if weight != 1 or _weighted(tag) else tag
+        for tag, weight in zip(own.tags, own.weights, strict=True)
+    )
+    return Fields(own.main, "\n".join(lines), own.tail)
+
+
+def save_fields(files: Sidecars, fields: Fields, stamp: str) -> str:
+    """`stamp` is that of the files when the editing began. Returns what was done, in words."""
+    _check_stamp(files, stamp)
+    wanted = _sections(files, fields)
+    if not (changes := files.changes_for(wanted)):
+        return "Nothing has changed."
+    apply_changes(files.root, f"the edit of {os.path.basename(files.image)}", changes)
+    written = [change for change in changes if change.new is not None]
+    words = [f"Saved to {' and '.join(os.path.basename(change.path) for change in written)}."]
+    is_yaml = written[0].path.lower().endswith(YAML)
+    if len(written) < len(changes) or written[0].old is None:
+        words.append("Its tags are now shuffled by weight." if is_yaml else "It is plain text.")
+    if len(wanted.head) > 1 and not (is_yaml or BARS.encode() in (written[0].new or b"")):
+        kept = len(wanted.head) - 1
+        words.append(f"In a text file the first comma ends the main prompt. To hold the rest, set keep_tags to {kept}.")
+    return " ".join(words)
+
+
+def broken_file(files: Sidecars) -> TextFile | None:
+    """The first of its YAML files that cannot be read."""
+    settings = files.reader.settings
+    for file in (TextFile.read(path, settings.caption_encoding) for path in files.paths if path.lower().endswith(YAML)):
+        try:
+            files.reader.yaml_layer(file.path)
+        except TagloomError:
+            return file
+    return None
+
+
+def save_source(files: Sidecars, text: str, stamp: str) -> str:
+    """Replaces the broken file's text, once that can be read."""
+    _check_stamp(files, stamp)
+    file = broken_file(files)
+    assert file
+    read_yaml_layer(file.path, text, files.reader.separator)
+    name = os.path.basename(file.path)
+    apply_changes(files.root, f"the repair of {name}", file.changed(text.replace("\n", line_end_of(file.text))))
+    return f"Saved to {name}."
+
+
+def _check_stamp(files: Sidecars, stamp: str) -> None:
+    if stamp != stamp_of(files):
+        cause = "its caption changed on disk meanwhile, or is now read in another way"
+        raise TagloomError(cause, "Press Revert, then edit again.", files.image)
+
+
+def _weighted(line: str) -> re.Match[str] | None:
+    return next(filter(None, (pattern.fullmatch(line) for pattern in _WEIGHTED)), None)
+
+
+def _sections(files: Sidecars, fields: Fields) -> Sections:
+    """A line that was there stays what it was."""
+    settings = files.reader.settings
+    known = {entry.text: entry for _, document in files.editable() for part in document.sections for entry in part}
+
+    def entries(text: str, weight: float = 1) -> list[Entry]:
+        found = CommaList(text, settings.caption_separator, settings.keep_sentences).entries
+        if clean(text) in known:
+            found = [known[clean(text)]]
+        elif BARS in text:
+            raise TagloomError(f"A tag cannot hold {BARS}", "Take it out.")
+        return [entry._replace(place=None, weight=weight) for entry in found]
+
+    tags = []
+    for line in map(str.strip, fields.tags.splitlines()):
+        found = None if clean(line) in known else _weighted(line)
+        tags += entries(found[1], WEIGHT.parse(found[2])) if found else entries(line)
+    return Sections(entries(fields.main), tags, entries(fields.tail))
