@@ -32,6 +32,8 @@ from .engine.demo import dataset as demo
 from .engine.errors import TagloomError, not_installed
 from .engine.families.table import DEFAULT_FAMILY, FAMILIES
 from .engine.files import numbered, typed_path, write_new
+from .engine.learning import wording
+from .engine.learning.measuring import report_on
 from .engine.runs.account import Account
 from .engine.runs.charts import sample_sheet
 from .engine.runs.reports import describe_plan, diagnose
@@ -43,6 +45,7 @@ from .engine.runs.worker import Worker
 from .engine.settings import CAPTION_GROUPS, SETTINGS, DatasetSettings, Setting, TrainSettings, schema
 from .engine.settings.config import CARD, CSV, EPOCH, JSON, OUT, config_text
 from .engine.settings.editing import ChoiceSettings, EditSettings, TaggerSettings
+from .engine.settings.report import ReportSettings
 from .engine.settings.training_groups import BucketSettings
 from .engine.tagging.tagging import tag_images
 
@@ -160,6 +163,18 @@ def resume(values: Values) -> None:
     _follow(run, values.get("processes"))
 
 
+def report(values: Values) -> None:
+    """Measure what each save of a run has learned of each tag, and name the best save."""
+    run = Run(typed_path(values["run"]))
+    with _counter("Measuring") as counter:
+        found = report_on(run, ReportSettings.pick(values), lambda _, done, total: counter(done, total))
+    if values.get("json"):
+        _print((json.dumps(record, ensure_ascii=False) for record in found.records()), sys.stdout)
+        return
+    _print([*wording.describe(found), "", f"The best save: {run.save_of(found.best.step)}"], sys.stdout)
+    _print((f"Saves by strengths: {path}" for path in found.grids(run)), sys.stdout)
+
+
 def ui(values: Values) -> None:
     """Open the tab in a browser, without a webui."""
     from .ui.standalone import serve
@@ -194,7 +209,7 @@ def run_demo(values: Values) -> None:
     print(
         f"  Images and captions:   {data}\n"
         f"  What each step taught: {Run(run).caption_log}\n"
-        f'Next, try:  tagloom captions "{data}" --shuffle_tags --epochs 2    or:  tagloom ui'
+        f'Next, try:  tagloom report "{run}"    or:  tagloom ui'
     )
 
 
@@ -306,6 +321,7 @@ COMMANDS: dict[str, Command] = {
             *(replace(SETTINGS[name], help="Where it is now, if it has moved.") for name in _MOVED),
         ],
     ),
+    "report": (report, ("run", None, "The run folder."), [JSON, *schema(ReportSettings).values()]),
     "ui": (
         ui,
         None,
@@ -330,6 +346,7 @@ _INNER = {
     "launcher": (".engine.training.machine.launcher", "launch"),
     "print-plan": (".engine.training.reports.plan", "print_plan"),
     "print-diagnosis": (".engine.training.reports.doctor", "print_diagnosis"),
+    "measure": (".engine.training.reports.learning", "measure"),
     "tagger": (".engine.tagging.networks", "print_tags"),
     "convert": (".engine.weights.pickles", "convert"),
     "demo-model": (".engine.demo.model", "write_model"),

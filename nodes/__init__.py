@@ -2,7 +2,7 @@
 
 from server import PromptServer
 
-from . import captions, loading, previews, recipes, settings, states, tagging, training, wiring
+from . import captions, loading, previews, recipes, report, settings, states, tagging, training, wiring
 
 _NODES = {
     "Load Captions": loading.LoadCaptions,
@@ -30,6 +30,7 @@ _NODES = {
     "Noise Settings": settings.NoiseSettingsNode,
     "Load Recipe": recipes.LoadRecipe,
     "Tag Images": tagging.TagImages,
+    "Learning Report": report.LearningReport,
     "Apply State": states.ApplyState,
     "Load State": states.LoadState,
 }

@@ -1,10 +1,15 @@
 """Node inputs, derived from the settings."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import folder_paths
+
 from ..engine.errors import not_installed
+from ..engine.files import typed_path
 from ..engine.settings import SETTINGS, Setting
 
 Inputs = dict[str, tuple[Any, ...]]
@@ -67,3 +72,11 @@ def number(default: int, low: int, high: int, tooltip: str) -> tuple[Any, ...]:
 def chosen(values: Mapping[str, Any]) -> dict[str, Any]:
     """Widget values as settings."""
     return {name: None if value == 0 and SETTINGS[name].default is None else value for name, value in values.items()}
+
+
+def input_path(text: str) -> str:
+    """A relative one starts in the host's input folder, unless it is found only from where the host was started."""
+    if not text.strip():
+        return text
+    within = Path(folder_paths.get_input_directory(), os.path.expanduser(text.strip().strip('"')))
+    return str(within) if within.exists() or not typed_path(text).exists() else text

@@ -1,5 +1,6 @@
 """Nodes that make a caption set."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..engine.settings.tokenizers import DEFAULT_TOKENIZER
 from .captions import CaptionNode
 from .display import Meter, showing
 from .images import from_tensor
-from .inputs import CAPTIONS, CAPTIONS_INPUT, NODE_ID, Inputs, widget, widgets
+from .inputs import CAPTIONS, CAPTIONS_INPUT, NODE_ID, Inputs, input_path, widget, widgets
 from .wiring import EXPECTED
 
 
@@ -26,6 +27,8 @@ class SourceNode(CaptionNode):
     def checked(self, dataset: Dataset, seed: int, node_id: str | None, tokenizer: str) -> dict[str, Any]:
         captions = CaptionSet(dataset, Recipe(seed), tokenizer)
         check = Check.of(captions.counted_by(), TrainSettings(), Meter(node_id).checking)
+        if dataset.skip_bad_files:
+            captions = replace(captions, dataset=check.captions.dataset)
         return showing(self.outputs(captions), text="\n".join(check.summary(most=2, sized=False)))
 
 
@@ -45,7 +48,7 @@ class LoadCaptions(SourceNode):
         # A linked path is shown as None here. That raises, and so ComfyUI reads the dataset each time.
         if values.get("regularisation_data", "") is None:
             raise ValueError("regularisation_data is linked")
-        return dataset_stamp(DatasetSettings.pick(values | {"data": values.get("folder")}))
+        return dataset_stamp(_dataset_settings(values["folder"], values))
 
     def run(
         self,
@@ -55,9 +58,13 @@ class LoadCaptions(SourceNode):
         expected_tokenizer: str = DEFAULT_TOKENIZER,
         **values: Any,
     ) -> dict[str, Any]:
-        return self.checked(
-            read_dataset(DatasetSettings(folder, **values)).accepted(), shuffle_seed, node_id, expected_tokenizer
-        )
+        dataset = read_dataset(_dataset_settings(folder, values)).accepted()
+        return self.checked(dataset, shuffle_seed, node_id, expected_tokenizer)
+
+
+def _dataset_settings(folder: str, values: dict[str, Any]) -> DatasetSettings:
+    paths = {"data": input_path(folder), "regularisation_data": input_path(values.get("regularisation_data", ""))}
+    return DatasetSettings.pick(values | paths)
 
 
 class CaptionsFromImages(SourceNode):

@@ -13,7 +13,7 @@ from ..engine.files import typed_path
 from ..engine.settings import DatasetSettings, TrainSettings, schema
 from ..engine.settings.tokenizers import DEFAULT_TOKENIZER
 from .display import showing
-from .inputs import CAPTIONS, TRAIN_SETTINGS, Inputs, Node, widget, widgets
+from .inputs import CAPTIONS, TRAIN_SETTINGS, Inputs, Node, input_path, widget, widgets
 from .wiring import EXPECTED
 
 _FILE_HELP = "The path of a recipe of kohya, OneTrainer or ai-toolkit, of Tagloom's YAML, or of a trained LoRA."
@@ -34,13 +34,13 @@ class LoadRecipe(Node):
 
     @classmethod
     def IS_CHANGED(cls, file: str, folder: str = "", **_: Any) -> str:
-        values = _with_folder(read_recipe(typed_path(file)).values(), folder)
+        values = _with_folder(read_recipe(typed_path(input_path(file))).values(), folder)
         return repr(values) + (dataset_stamp(DatasetSettings.pick(values)) if values.get("data") else "")
 
     def run(
         self, file: str, folder: str = "", accept_recipe: bool = False, expected_tokenizer: str = DEFAULT_TOKENIZER
     ) -> dict[str, Any]:
-        imported = read_recipe(typed_path(file))
+        imported = read_recipe(typed_path(input_path(file)))
         values = _with_folder(imported.values(), folder)
         if accept_recipe:
             values["accept_recipe"] = True
@@ -53,4 +53,4 @@ class LoadRecipe(Node):
 
 
 def _with_folder(values: dict[str, Any], folder: str) -> dict[str, Any]:
-    return values | {"data": folder} if folder.strip() else dict(values)
+    return values | {"data": input_path(folder)} if folder.strip() else dict(values)

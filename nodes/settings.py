@@ -7,7 +7,7 @@ import folder_paths
 from ..engine.settings import SETTINGS
 from ..engine.settings.definition import schema
 from ..engine.settings.training_groups import BucketSettings, NetworkSettings
-from .inputs import TRAIN_SETTINGS, Inputs, Node, chosen, widget, widgets
+from .inputs import TRAIN_SETTINGS, Inputs, Node, widget, widgets
 
 
 class SettingsNode(Node):
@@ -30,14 +30,12 @@ class SettingsNode(Node):
         return {name: (files, {"default": "none", "tooltip": SETTINGS[name].help}) for name, files in lists.items()}
 
     def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
-        for name, folder in self.FILES.items():
-            file = values.pop(name, "none")
-            if file != "none":
-                values[name] = folder_paths.get_full_path_or_raise(folder, file)
-        own = chosen({name: values[name] for name in self.NAMES.split() if name in values})
-        # Some settings are in two nodes, and neither takes back what the other set.
-        kept = {name: value for name, value in (settings or {}).items() if own.get(name) in (None, "auto")}
-        return ((settings or {}) | own | kept,)
+        """An untouched widget says nothing, so it takes back neither another node's value nor an earlier step's."""
+        inputs = self.INPUT_TYPES()["optional"]
+        touched = {name: value for name, value in values.items() if value != inputs[name][1]["default"]}
+        for name in self.FILES.keys() & touched.keys():
+            touched[name] = folder_paths.get_full_path_or_raise(self.FILES[name], touched[name])
+        return ((settings or {}) | touched,)
 
 
 class TrainSettingsNode(SettingsNode):
@@ -60,11 +58,6 @@ class TrainSettingsNode(SettingsNode):
     def VALIDATE_INPUTS(cls, train_text_encoder: Any = None) -> bool:
         """Saved workflows hold true or false for it, which the host's own check would refuse."""
         return True
-
-    def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
-        if values.get("train_text_encoder") is False:
-            values["train_text_encoder"] = "off"
-        return super().run(settings, **values)
 
 
 class LoraSettingsNode(SettingsNode):
@@ -115,11 +108,6 @@ class LossSettingsNode(SettingsNode):
     def special(cls) -> Inputs:
         tooltip = f"{SETTINGS['min_snr_gamma'].help} -1 takes the default."
         return {"min_snr_gamma": widget("min_snr_gamma", default=-1, min=-1, step=1, tooltip=tooltip)}
-
-    def run(self, settings: dict[str, Any] | None = None, **values: Any) -> tuple[dict[str, Any]]:
-        if (gamma := values.get("min_snr_gamma")) is not None:
-            values["min_snr_gamma"] = None if gamma < 0 else str(gamma)  # as text, 0 stays off
-        return super().run(settings, **values)
 
 
 class SampleSettingsNode(SettingsNode):

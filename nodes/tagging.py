@@ -6,8 +6,8 @@ from ..engine.dataset.formats.reading import dataset_stamp, read_dataset
 from ..engine.settings import DatasetSettings, schema
 from ..engine.settings.editing import TaggerSettings
 from ..engine.tagging.tagging import tag_images
-from .display import Meter, free_gpu, showing
-from .inputs import NODE_ID, Inputs, Node, widget, widget_of
+from .display import Meter, showing
+from .inputs import NODE_ID, Inputs, Node, input_path, widget, widget_of
 
 
 class TagImages(Node):
@@ -24,16 +24,8 @@ class TagImages(Node):
 
     @classmethod
     def IS_CHANGED(cls, folder: str, **_: Any) -> str:
-        return dataset_stamp(DatasetSettings(folder))
+        return dataset_stamp(DatasetSettings(input_path(folder)))
 
     def run(self, folder: str, node_id: str | None = None, **values: Any) -> dict[str, Any]:
-        meter = Meter(node_id)
-
-        def watch(phase: str, done: int, total: int) -> None:
-            if not meter.has_shown:  # only once there is work
-                free_gpu()
-            meter.show(done, total, f"{phase}: {done} / {total}")
-
-        report = tag_images(read_dataset(DatasetSettings(folder)), TaggerSettings(**values), watch)
-        meter.show(1, 1, "")
-        return showing((folder,), text=report)
+        dataset = read_dataset(DatasetSettings(input_path(folder)))
+        return showing((folder,), text=tag_images(dataset, TaggerSettings(**values), Meter(node_id).on_the_gpu))

@@ -1,6 +1,9 @@
 """The node that trains."""
 
+import math
+from contextlib import suppress
 from dataclasses import asdict
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,22 +14,25 @@ from comfy_execution.graph import ExecutionBlocker
 
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.images.loading import load_pixels
+from ..engine.errors import TagloomError
 from ..engine.families.table import family_of
 from ..engine.files import safe_name
-from ..engine.runs.account import Account
-from ..engine.runs.charts import loss_chart
+from ..engine.runs.account import Account, prompt_of
+from ..engine.runs.charts import HEIGHT, WIDTH, loss_chart
 from ..engine.runs.delivery import deliver
 from ..engine.runs.job import Job
 from ..engine.runs.reports import describe_plan, diagnose
+from ..engine.runs.reusing import run_for
 from ..engine.runs.run import Run
-from ..engine.runs.setup import create_named_run, plan_job
+from ..engine.runs.setup import plan_job
 from ..engine.runs.state import State
 from ..engine.runs.worker import Worker
 from ..engine.settings import TrainSettings
 from ..engine.settings.config import overlaid
 from ..engine.settings.presets import with_samples
 from ..engine.settings.training_groups import DEFAULT_STEPS
-from .display import Meter, free_gpu, showing
+from .caching import count_losses, rely_on
+from .display import Meter, View, free_gpu, served, showing
 from .images import to_tensor
 from .inputs import CAPTIONS_INPUT, NODE_ID, STATE, TRAIN_SETTINGS, Inputs, Node, widget
 from .wiring import MODEL_FOLDERS, checkpoint_path
@@ -73,9 +79,14 @@ class TrainStep(Node):
                 "state": (STATE, {"tooltip": "An earlier Train Step's state, to go on from."}),
                 "preset": widget("preset"),
                 "action": (list(_ACTIONS), {"default": "train", "tooltip": _ACTION_HELP}),
+                "after": ("IMAGE", {"tooltip": "It trains only once this picture is made. The picture is not used."}),
             },
             "hidden": NODE_ID,
         }
+
+    @classmethod
+    def IS_CHANGED(cls, node_id: str | None = None, **_: Any) -> int:
+        return count_losses(node_id)
 
     def run(
         self,
@@ -85,6 +96,7 @@ class TrainStep(Node):
         settings: dict[str, Any] | None = None,
         state: State | None = None,
         action: str = "train",
+        after: Any = None,
         node_id: str | None = None,
         **values: Any,
     ) -> dict[str, Any]:
@@ -102,19 +114,21 @@ class TrainStep(Node):
         if action == "plan":
             free_gpu()
             return _only_showing(describe_plan(job))
-        run = create_named_run(Path(folder_paths.get_output_directory(), "tagloom"), name, job, reuse=True)
-        if not run.has_result():
+        run = run_for(Path(folder_paths.get_output_directory(), "tagloom"), name, job)
+        if Account.read(run).has_work and run.header()["last_step"] == job.last_step:
             _train(run, meter)
-        delivered = deliver(run.result, _models_folder(job), name)
+        step = job.last_step  # the run may have been trained on since
+        delivered = deliver(run.save_of(step), _models_folder(job), name)
+        rely_on(node_id, delivered, run.save_of(step), run.state_at(step).folder)
         account = Account.read(run)
-        meter.show(1, 1, f"Saved {delivered.name}. Press R to see it in the lists.")
         is_recounted = captions.counted_by().recipe.limit.counter != job.checkpoint.tokenizer
         recounted = [_RECOUNTED] if is_recounted else []
-        report = [job.describe_length(), *recounted, *account.describe_best(), *account.progress.notes]
+        notes = [job.describe_length(), *recounted, *account.describe_best(), *account.progress.notes]
         return showing(
-            (run.latest_state(), str(delivered), *_pictures(account)),
-            [_served(path) for paths in list(account.samples().values())[-1:] for path in paths],
-            text="\n".join([*report, *job.check.describe(most=2)]),
+            (run.state_at(step), str(delivered), *_pictures(account, step)),
+            text=f"Saved {delivered.name}, step {step} of the run {run.folder.name}. Press R to see it in the lists.",
+            notes="\n".join([*notes, *job.check.describe(most=2)]),
+            **_course(account, step),
         )
 
 
@@ -125,16 +139,33 @@ def _only_showing(lines: list[str]) -> dict[str, Any]:
 
 def _train(run: Run, meter: Meter) -> None:
     free_gpu()
-    with Worker(run) as worker:
-        shown = None
-        for progress in worker.follow():
-            picture = None
-            if (latest := max(progress.samples, default=None)) and latest != shown and run.sample_at(*latest).exists():
-                picture = load_pixels(str(run.sample_at(*latest)))
-                shown = latest
-            meter.show(progress.done, progress.total, progress.describe(), picture)
-    if not run.has_result():
-        raise model_management.InterruptProcessingException
+    *earlier, _ = Account.read(run).chain()
+    try:
+        with Worker(run) as worker:
+            for progress in worker.follow():
+                course = partial(_course, Account(run, progress), math.inf, earlier)
+                meter.show(progress.done, progress.total, progress.describe(), course)
+        if not run.has_result():
+            raise model_management.InterruptProcessingException
+    except BaseException:  # a cancel is no Exception in newer hosts
+        with suppress(TagloomError, OSError):  # its folder may be gone
+            account = Account.read(run)
+            meter.send({"text": _way_on(account), "ended": True} | _course(account, account.saved_step))
+        raise
+
+
+def _way_on(account: Account) -> str:
+    if not account.saved_step:
+        return "It stopped before anything was saved. Run starts it again."
+    return f"Stopped. Step {account.saved_step} of {account.last_step} is saved, and Run goes on from there."
+
+
+def _course(account: Account, last_step: float, earlier: list[Account] | None = None) -> View:
+    """The loss curve and the newest samples, up to that step."""
+    accounts = account.chain() if earlier is None else [*earlier, account]
+    step, paths = account.newest_samples(last_step)
+    pictures = [served(path, f"Step {step}: {prompt_of(path)}") for path in paths]
+    return {"chart": loss_chart(accounts, last_step)._asdict() | {"size": (WIDTH, HEIGHT)}, "pictures": pictures}
 
 
 def _models_folder(job: Job) -> Path:
@@ -145,13 +176,8 @@ def _models_folder(job: Job) -> Path:
     return min(map(Path, folder_paths.get_folder_paths(kind)), key=lambda folder: folder.name == "unet")
 
 
-def _pictures(account: Account) -> tuple[Any, Any]:
+def _pictures(account: Account, last_step: int) -> tuple[Any, Any]:
     """The loss chart and the samples. Without samples, the nodes that take them do not run."""
-    paths = list(chain(*account.samples().values()))[-_MOST_SAMPLES:]
+    paths = [path for step, own in account.samples().items() if step <= last_step for path in own][-_MOST_SAMPLES:]
     samples = to_tensor(load_pixels(str(path)) for path in paths) if paths else ExecutionBlocker(None)
-    return to_tensor([loss_chart(account.chain()).picture()]), samples
-
-
-def _served(path: Path) -> dict[str, str]:
-    subfolder = path.parent.relative_to(folder_paths.get_output_directory()).as_posix()
-    return {"filename": path.name, "subfolder": subfolder, "type": "output"}
+    return to_tensor([loss_chart(account.chain(), last_step).picture()]), samples

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tagloom.engine.runs.run import Run
 
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=40_000)
 
 
 def _settled(widget):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from urllib.parse import quote
 
 import numpy as np
@@ -30,6 +31,12 @@ from tagloom.engine.runs.events import EventReader
 pytestmark = [pytest.mark.comfyui, NEEDS_HOST]
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_runs(comfy):
+    """Train Step would reuse them."""
+    shutil.rmtree(comfy.base / "output" / "tagloom", ignore_errors=True)
+
+
 def trained_steps(run):
     return [step for line in run.events.read_text().splitlines() if (step := json.loads(line).get("first_step"))]
 
@@ -40,7 +47,7 @@ def models_written(comfy):
 
 def test_the_pack_loads_with_its_help_and_templates(comfy):
     nodes = {name: info for name, info in comfy.call("/object_info").items() if name.startswith("Tagloom")}
-    assert len(nodes) == 27
+    assert len(nodes) == 28
     assert not re.search(r"FAILED.*tag-loom|tag-loom.*(toml|Error)", comfy.log())
     assert "/extensions/tag-loom/tagloom.js" in comfy.call("/extensions")
     for name, info in nodes.items():
@@ -63,18 +70,25 @@ def test_a_template_runs_given_a_folder_and_a_checkpoint(comfy, data, path):
             inputs |= {"checkpoint": "sd15.safetensors", "steps": 2, "name": names[node], "settings": ["settings", 0]}
         elif kind == "KSampler":
             inputs["steps"] = 2
+        elif kind == "TagloomLearningReport":
+            inputs["passes"] = 100
     comfy.complaints()
     outputs = comfy.run(graph | {"samples": small["samples"], "settings": small["settings"]})
     assert comfy.complaints() == []
     for node, (kind, inputs) in graph.items():
-        if kind in ("SaveImage", "PreviewImage", "TagloomTrainStep"):
+        if kind in ("SaveImage", "PreviewImage"):
             assert comfy.pixels(outputs[node])[0].std() > 1
+        if kind == "TagloomLearningReport":
+            assert "The best save is step" in outputs[node]["tagloom"][0]["text"]
         if kind == "TagloomTrainStep":
+            assert comfy.pixels({"images": outputs[node]["tagloom"][0]["pictures"]})[0].std() > 1
             assert f"{names[node]}.safetensors" in comfy.call(
                 "/models/" + ("checkpoints" if inputs["preset"] == "full" else "loras")
             )
         elif kind in ("TagloomLoadCaptions", "TagloomPreviewCaptions", "TagloomTagExposure"):
             assert re.search("12 images|1 of 12|Each of the", outputs[node]["tagloom"][0]["text"])
+    pictures = [outputs[node]["images"][0]["filename"] for node, (kind, _) in graph.items() if kind == "SaveImage"]
+    assert pictures == sorted(pictures)
     assert bool(names) == (path.stem != "Preview captions")
 
 
@@ -159,9 +173,11 @@ def test_an_edited_caption_is_noticed(comfy, tmp_path):
 def test_links_equal_one_run_and_only_a_changed_one_trains_again(comfy, data):
     graph = chain(data, "first", steps=2)
     first = graph["train"][1]
-    graph["whole"] = ("TagloomTrainStep", first | {"name": "whole", "steps": 4})
+    graph["apart"] = ("TagloomTrainSettings", {"save_every": 3, "settings": ["settings", 0]})
+    graph["whole"] = ("TagloomTrainStep", first | {"name": "whole", "steps": 4, "settings": ["apart", 0]})
     graph["second"] = ("TagloomTrainStep", second := first | {"name": "second", "state": ["train", 0]})
-    del second["settings"]
+    graph["untouched"] = ("TagloomTrainSettings", {"resolution": 0, "keep_states": 3})
+    second["settings"] = ["untouched", 0]
     comfy.run(graph)
     assert same_tensors(*(trained_weights(comfy.run_named(name)) for name in ("second", "whole")))
     before = models_written(comfy)
@@ -175,6 +191,27 @@ def test_links_equal_one_run_and_only_a_changed_one_trains_again(comfy, data):
     assert before.items() < models_written(comfy).items()
     assert [trained_steps(comfy.run_named(name)) for name in ("first", "second", "second-2")] == [[1, 2], [3, 4], [3]]
     assert {"second.safetensors", "second-2.safetensors"} < set(comfy.call("/models/loras"))
+
+
+def test_a_run_goes_on_is_reused_and_puts_back_what_was_moved_away(comfy, data):
+    graph = chain(data, "kept", steps=2) | {"own": ("TagloomLoadState", {"state": ["train", 0], "strength": 1})}
+    graph["size"] = ("PreviewAny", {"source": ["own", 3]})
+    run = comfy.run_named("kept")
+    comfy.run(graph)
+    graph["train"][1]["steps"] = 3
+    comfy.run(graph)
+    graph["train"][1]["name"] = "renamed"
+    graph["samples"][1]["sample_prompts"] = "another prompt"
+    assert comfy.run(graph)["train"]["tagloom"][0]["pictures"][0]["title"] == "Step 3: another prompt"
+    assert trained_steps(run) == [1, 2, 3]
+    assert not comfy.run_named("renamed").exists()
+    (lora := comfy.base / "models" / "loras" / "renamed.safetensors").unlink()
+    comfy.run(graph)
+    assert lora.read_bytes() == run.result.read_bytes()
+    shutil.rmtree(run.folder)
+    graph["own"][1]["strength"] = 0.5
+    comfy.run(graph)
+    assert trained_steps(comfy.run_named("renamed")) == [1, 2, 3]
 
 
 def test_four_cancels_leave_nothing_behind_and_the_same_graph_goes_on(comfy, data):

@@ -1,14 +1,26 @@
 """The templates and the nodes' panels in ComfyUI's own page."""
 
 import json
+import re
 from itertools import combinations
 
 import pytest
 from comfy_host import NEEDS_HOST
-from kit import IMAGE, NEEDS_BROWSER, ROOT, TEMPLATES, browser_page, write
+from kit import IMAGE, NEEDS_BROWSER, ROOT, TEMPLATES, browser_page, wait_for, write
 from playwright.sync_api import expect
 
 pytestmark = [pytest.mark.frontend, NEEDS_HOST, NEEDS_BROWSER]
+SMALL = """() => {
+    const add = (kind, values) => {
+        const node = app.graph.add(LiteGraph.createNode(kind));
+        node.pos = [-900, 0];
+        for (const widget of node.widgets) widget.value = values[widget.name] ?? widget.value;
+        return node;
+    };
+    const sizes = add("TagloomTrainSettings", { resolution: 64 });
+    add("TagloomSampleSettings", { sample_steps: 1 }).connect(0, sizes, "settings");
+    sizes.connect(0, app.graph.findNodesByType("TagloomTrainStep")[0], "settings");
+}"""
 BOXES = "() => app.graph.nodes.map((node) => [node.title, [...node.getBounding()]])"
 
 
@@ -79,3 +91,35 @@ def test_a_workflow_that_was_saved_after_a_run_of_the_first_release_opens_whole(
     assert (load["shuffle_seed"], load["regularisation_data"], load["regularisation_weight"]) == (3, "", 1)
     assert (cut["max_tokens"], cut["balanced_order"], cut["tokenizer"]) == (150, True, "auto")
     assert (train["steps"], train["name"], train["preset"]) == (700, "tram", "none")
+
+
+def test_train_step_tells_the_truth_through_a_cancel_a_dead_worker_and_a_change_of_tab(page, comfy, data):
+    values = {"folder": str(data), "checkpoint": "sd15.safetensors", "name": "watched", "steps": 500, "passes": 100}
+    open_template(page, ROOT / "example_workflows" / "First LoRA.json", **values)
+    page.evaluate(SMALL)
+    panels = page.locator(".tagloom-panel")
+    panel = panels.filter(has=page.locator("svg"))
+    page.evaluate("() => app.queuePrompt(0)")
+    expect(panel).to_contain_text(re.compile(r"Training \d+ / 500.*\d\d:\d\d left"), timeout=200_000)
+    expect(panel.locator("figure")).to_contain_text("Step 0: a triangle")
+    wait_for(lambda: panel.locator("figure img").evaluate("(image) => image.naturalWidth") == 64, 20)
+    comfy.call("/interrupt", {"stop": True})
+    expect(panel).to_contain_text(re.compile(r"Step \d+ of 500 is saved, and Run goes on"), timeout=60_000)
+    saved = comfy.run_named("watched").latest_state().step
+    page.evaluate("() => app.queuePrompt(0)")
+    expect(panel).to_contain_text("left", timeout=200_000)
+    comfy.workers()[0].kill()
+    expect(panel.locator(".tagloom-error")).to_contain_text("The worker died", timeout=60_000)
+    expect(panel).to_contain_text(f"Step {saved} of 500 is saved")
+    page.keyboard.press("Escape")
+
+    own = page.evaluate("() => app.extensionManager.workflow.activeWorkflow.filename")
+    open_template(page, ROOT / "example_workflows" / "Weighted YAML.json")
+    expect(panels.filter(has_text="saved")).to_have_count(0)
+    page.locator(".workflow-tabs").get_by_text(own, exact=True).click()
+    expect(panel).to_contain_text(f"Step {saved} of 500 is saved")
+
+    page.evaluate("() => { app.graph.findNodesByType('TagloomLoadCaptions')[0].widgets[0].value = 'nowhere' }")
+    page.evaluate("() => app.queuePrompt(0)")
+    expect(panels.locator(".tagloom-error")).to_have_text([re.compile("input.nowhere: no such folder")], timeout=60_000)
+    expect(panel).to_have_count(0)

@@ -32,7 +32,7 @@ INPUTS = {
     "Caption Dropout": "captions caption_dropout",
     "Preview Captions": "captions image_number name_contains first_epoch epochs",
     "Tag Exposure": "captions epochs tags_shown",
-    "Train Step": "captions checkpoint mode steps name settings state preset action",
+    "Train Step": "captions checkpoint mode steps name settings state preset action after",
     "Train Settings": "resolution batch_size learning_rate rank alpha train_text_encoder clip_skip prediction "
     "warmup_steps weight_decay max_grad_norm gradient_checkpointing device precision save_every keep_states "
     "log_captions cuda_graphs compile processes shard metadata_tags vae_file autotune int8_products "
@@ -55,6 +55,7 @@ INPUTS = {
     "debiased_estimation scale_v_loss huber_schedule unmasked_weight unmasked_probability normalise_masks settings",
     "Load Recipe": "file folder accept_recipe",
     "Tag Images": "folder tagger threshold character_threshold existing weights",
+    "Learning Report": "state passes",
     "Apply State": "state model clip strength",
     "Load State": "state strength",
 }
@@ -68,6 +69,7 @@ def nodes(monkeypatch, tmp_path):
     found = {name: pack.NODE_CLASS_MAPPINGS[node_id] for node_id, name in pack.NODE_DISPLAY_NAME_MAPPINGS.items()}
     folders = pack.nodes.loading.folder_paths
     folders.get_output_directory.return_value, folders.get_filename_list.return_value = tmp_path / "output", []
+    folders.get_input_directory.return_value = tmp_path / "input"
     return found
 
 
@@ -220,6 +222,7 @@ sys.modules |= dict.fromkeys(["bs4", "tomli", "diffusers", "transformers", "grad
 runpy.run_path({str(ROOT / "__main__.py")!r})["register"]()
 from tagloom import NODE_CLASS_MAPPINGS as nodes
 sys.modules["folder_paths"].get_output_directory.return_value = "."
+sys.modules["folder_paths"].get_input_directory.return_value = "input"
 captions, preview = nodes["TagloomLoadCaptions"]().call(folder="plain", shuffle_seed=0)["result"]
 print(preview)
 train = dict(captions=captions, checkpoint="x", name="x")
@@ -283,3 +286,20 @@ def test_load_recipe_gives_the_captions_and_the_settings_of_the_command_line(nod
     assert (settings["rank"], settings["alpha"], settings["not_honoured"]) == (8, 1, "color_aug")
     expected = tagloom("captions", data, "--config", recipe, "--json").records
     assert drawn(captions) == [record["caption"] for record in expected]
+
+
+def test_an_untouched_widget_takes_nothing_back(nodes):
+    earlier = {"resolution": 64, "batch_size": 4, "keep_states": 5, "rank": 8}
+    assert run(nodes["Train Settings"], settings=earlier, rank=2)[0] == earlier | {"rank": 2}
+    assert run(nodes["Train Settings"], learning_rate=1e-3)[0] == {"learning_rate": 1e-3}
+
+
+def test_previews_skip_bad_files_and_a_relative_folder_starts_in_the_input_folder(nodes, tmp_path):
+    long = ", ".join(f"tag number {n}" for n in range(200))
+    write(tmp_path / "input", {"cats/a.png": b"\x89PNG", "cats/b.png": IMAGE, "cats/b.txt": long})
+    answer = call(nodes["Load Captions"], folder="cats", skip_bad_files=True)
+    assert "token" not in answer["ui"]["tagloom"][0]["text"]
+    preview = call(nodes["Preview Captions"], captions=answer["result"][0])
+    assert preview["ui"]["tagloom"][0]["text"] == "b.png (1 of 1)"
+    with pytest.raises(TagloomError, match=r"input.dogs"):
+        run(nodes["Load Captions"], folder="dogs")

@@ -10,6 +10,7 @@ from kit import IMAGE, make_run, train_here, write
 
 from tagloom.engine.configs.reading import read_recipe
 from tagloom.engine.errors import TagloomError
+from tagloom.engine.runs.reusing import trains_alike
 from tagloom.engine.runs.run import Run
 from tagloom.engine.settings import SETTINGS
 
@@ -161,7 +162,8 @@ def test_training_waits_until_that_is_accepted_even_after_a_conversion(tagloom, 
         assert "color_aug" in tagloom("train", *flags).err
         assert not runs[-1].folder.exists()
         assert tagloom("train", *flags, "--accept_recipe").code == 0
-    assert runs[0].holds(runs[1].job())
+    assert trains_alike(runs[0], runs[1].job())
+    assert runs[0].settings() == runs[1].settings()
 
 
 def test_a_dataset_config_and_a_file_of_prompts_are_followed(tmp_path):

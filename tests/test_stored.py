@@ -18,8 +18,9 @@ from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.demo.model import write_model
 from tagloom.engine.runs.account import Account
 from tagloom.engine.runs.changes import describe_changes
+from tagloom.engine.runs.reusing import run_for
 from tagloom.engine.runs.run import FORMAT, Run
-from tagloom.engine.runs.setup import create_named_run, plan_job
+from tagloom.engine.runs.setup import plan_job
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.settings.presets import with_samples
 
@@ -54,4 +55,4 @@ def test_the_same_workflow_finds_it_again(run, monkeypatch):
     monkeypatch.chdir(run.folder.parent)
     values = read_recipe(Path("settings.yaml")).settings
     job = plan_job(CaptionSet.from_settings(values), with_samples(TrainSettings.pick(values)))
-    assert create_named_run(run.folder.parent, "run", job, reuse=True) == run
+    assert run_for(run.folder.parent, "run", job) == run

@@ -1,13 +1,22 @@
 """The standalone tab, in a real browser."""
 
+import re
+import shutil
 import subprocess
+from contextlib import contextmanager
 
+import psutil
 import pytest
 import tab_driver
 import yaml
 from kit import IMAGE, NEEDS_BROWSER, TAGLOOM, browser_page, free_port, listening, wait_for, write
 from playwright.sync_api import expect
 from taggers import write_colour_tagger, write_photographs
+
+from tagloom.engine.learning.report import Report
+from tagloom.engine.runs.run import Run
+from tagloom.engine.settings import SETTINGS, schema
+from tagloom.engine.settings.editing import EditSettings, TaggerSettings
 
 pytestmark = NEEDS_BROWSER
 
@@ -17,15 +26,21 @@ def runs(tmp_path_factory):
     return tmp_path_factory.mktemp("runs")
 
 
-@pytest.fixture(scope="module")
-def address(runs, cache):
+@contextmanager
+def serving(runs):
     port = free_port()
-    with subprocess.Popen([*TAGLOOM, "ui", "--port", str(port), "--runs", runs], cwd=runs) as server:
+    with subprocess.Popen([*TAGLOOM, "ui", "--port", str(port), "--runs", runs], cwd=runs.parent) as server:
         try:
             wait_for(lambda: listening(port))
             yield f"http://127.0.0.1:{port}"
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="module")
+def address(runs, cache):
+    with serving(runs) as address:
+        yield address
 
 
 @pytest.fixture
@@ -108,10 +123,15 @@ def test_the_demo_takes_two_buttons(tab, runs):
     expect(tab["report"]).to_contain_text("56 images at 64 px")
     tab.press("Train")
     expect(tab["length"]).to_contain_text("rank 8")
+    expect(tab.field("steps")).to_have_value("300")
     tab.fill(steps=3)
     tab["train"].click()
     expect(tab["status"]).to_contain_text(f"Saved as {runs / 'my_model'}")
     expect(tab["pictures"].locator("img")).to_have_count(8)
+    tab.fill(model=runs / "another")
+    tab.press("Training")
+    expect(tab.field("rank")).to_have_value("")
+    expect(tab.field("steps")).to_have_value("3")
 
 
 def test_the_scratch_box_needs_no_dataset(tab):
@@ -154,10 +174,10 @@ def test_an_image_that_is_listed_twice_shows_both_of_its_draws(tab, tagloom, tmp
         tab.shows([record["caption"]])
 
 
-def test_settings_load_from_and_save_to_the_command_lines_file(tab, tagloom, tmp_path, data, models):
+def test_settings_load_from_and_save_to_the_command_lines_file(tab, tagloom, tmp_path, runs, data, models):
     stored = {"data": str(data), "model": str(models["sd15"]), "trigger": "no", "max_tokens": 9, "shuffle_tags": True}
     stored |= {"preset": "style", "learning_rate": 2e-5, "optimizer": "adafactor", "samples": False, "steps": 7}
-    stored |= {"sample_prompts": "one\ntwo: 猫", "mode": "lora"}
+    stored |= {"sample_prompts": "one\ntwo: 猫", "mode": "lokr", "out": str(runs / "tram")}
     write(tmp_path, {"in.yaml": yaml.safe_dump(stored)})
     tab.press("Train")
     tab.press("Settings file or recipe")
@@ -170,3 +190,86 @@ def test_settings_load_from_and_save_to_the_command_lines_file(tab, tagloom, tmp
     write(tmp_path, {"out.yaml": tab.page.request.get(link.evaluate("(a) => a.href")).body()})
     assert yaml.safe_load((tmp_path / "out.yaml").read_bytes()) == stored
     assert tagloom("captions", "--config", tmp_path / "out.yaml", "--json").records[0]["caption"].startswith("no, ")
+    tab.fill(steps=8)
+    expect(tab["file"]).to_be_hidden()
+    tab.page.reload()
+    tab.press("Train")
+    expect(tab["length"]).to_contain_text("rank 32: 8 steps")
+    expect(tab.field("name")).to_have_value("tram")
+    tab["preset"].locator("input[value=full]").check()
+    expect(tab["length"]).to_contain_text("full fine-tune")
+    tab["preset"].locator("input[value=character]").check()
+    expect(tab["length"]).to_contain_text("LoRA of rank 16")
+    tab.fill(steps="1.000")
+    expect(tab["length"]).to_contain_text("digits alone")
+
+
+def test_no_help_text_holds_what_gradio_takes_for_emphasis():
+    for setting in (*SETTINGS.values(), *schema(EditSettings, TaggerSettings).values()):
+        assert not re.search(r"\*.+\*|(?<!\w)_.+_(?!\w)|`", setting.help)
+
+
+def test_a_folder_is_picked_by_clicking(tab, tmp_path):
+    tab.fill(data=write(tmp_path, {"cats/a cat.png": IMAGE}))
+    tab["data_browse"].click()
+    tab["data_entries"].get_by_text("cats/").click()
+    expect(tab.field("data")).to_have_value(str(tmp_path / "cats"))
+    expect(tab["data_entries"]).to_contain_text(f"In {tmp_path / 'cats'}")
+    tab["data_entries"].get_by_text("Up").click()
+    expect(tab.field("data")).to_have_value(str(tmp_path))
+
+
+@pytest.mark.slow
+def test_runs_are_told_truly_after_a_kill_a_restart_and_a_move_and_are_reported_on(tmp_path):
+    runs = tmp_path / "runs"
+    with serving(runs) as address, browser_page(address) as page:
+        tab = tab_driver.Tab(page)
+        tab["demo"].click()
+        expect(tab["report"]).to_contain_text("56 images")
+        write(runs / "tagloom-demo" / "data", {"zib/02.txt": "a zib, blue, large, black background"})
+        tab.press("Train")
+        tab.fill(name="zib", steps=150)
+        tab["train"].click()
+        wait_for(Run(runs / "zib").states)
+        tab.press("Runs")
+        expect(tab["history"]).to_contain_text("Training now")
+        next(p for p in psutil.process_iter(["cmdline"]) if str(runs / "zib") in (p.info["cmdline"] or ())).kill()
+        expect(tab["history"]).to_contain_text(re.compile("Stopped at step (50|100) of 150.*killed"))
+    with serving(runs) as address, browser_page(address) as page:
+        tab = tab_driver.Tab(page)
+        tab.press("Train")
+        tab.fill(name="zib")
+        expect(tab["length"]).to_contain_text(re.compile("from step 0, as zib-2. zib stopped at step"))
+        expect(tab["resume"]).to_contain_text("Resume zib")
+        tab["resume"].click()
+        expect(tab["status"]).to_contain_text("Finished at step 150")
+        expect(tab["pictures"].locator(".tagloom-samples > div").first).to_contain_text("Step 150 · saveda zib, red")
+
+        tab.press("Runs")
+        tab["measure"].click()
+        expect(tab["measuring"]).to_contain_text("zib: Measuring")
+        tab["stop_measuring"].click()
+        expect(tab["measuring"]).to_contain_text("Stopped.")
+        tab.press("How much is measured")
+        tab.fill(passes=5000)
+        tab["measure"].click()
+        expect(tab["learned"]).to_contain_text("The best save is step")
+        expect(tab.field("model_step")).to_have_value(re.compile("best"))
+        tab["send"].click()
+        link = tab["download"].locator("a")
+        best = Report.read(Run(runs / "zib")).best.step
+        body = tab.page.request.get(link.evaluate("(a) => a.href")).body()
+        assert body == Run(runs / "zib").save_of(best).read_bytes()
+        tab.choose("model_step", "step 50")
+        expect(tab["sent"]).not_to_contain_text("Saved")
+        expect(tab["suspects"].locator("img").first).to_be_visible()
+        tab["suspects"].locator("img").first.click()
+        expect(tab.field("tags")).to_have_value("blue\nlarge\nblack background")
+        expect(tab.field("tags")).to_be_visible()
+
+        shutil.copytree(runs / "zib", runs / "renamed")
+        (runs / "renamed" / "zib.safetensors").unlink()
+        tab.press("Runs")
+        tab.choose("other", "renamed")
+        expect(tab["history"]).to_contain_text("renamedFinished at step 150. Its result was moved")
+        expect(tab["history"].locator("svg")).to_have_count(2)

@@ -29,6 +29,7 @@ from stored_forms import LAYOUTS, half_converted, quantised
 
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.table import open_model
+from tagloom.engine.runs.reusing import trains_alike
 from tagloom.engine.settings.prompts import SamplePrompt
 from tagloom.engine.training.outputs.samples import draw_samples, starting_noise
 from tagloom.engine.training.starting import load
@@ -133,7 +134,7 @@ def test_flux_in_8_bits_loads_with_the_scales_of_its_stacked_layers(tmp_path, ph
 def test_a_run_that_began_without_the_scales_is_neither_resumed_nor_reused(tmp_path, photo, sdxl):
     path = saved(tmp_path / "narrow", quantised(sdxl, "old fp8", UNET)[0])
     run = as_older_run(make_run(tmp_path / "run", photo, path, resolution=64))
-    assert not run.holds(make_job(photo, path, resolution=64))
+    assert not trains_alike(run, make_job(photo, path, resolution=64))
     with pytest.raises(TagloomError, match="without this model's 8-bit scales"):
         train_here(run)
 

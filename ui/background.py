@@ -18,6 +18,7 @@ class Background:
     def __init__(self) -> None:
         self._busy = threading.Lock()
         self._stopping = threading.Event()
+        self.endings = 0
 
     def stop(self) -> None:
         self._stopping.set()
@@ -49,6 +50,7 @@ class Background:
             self._ended(str(error))
         finally:
             self._busy.release()
+            self.endings += 1
 
     def _ended(self, failure: str | None) -> None:
         """Early: by a failure, or else by a stop."""

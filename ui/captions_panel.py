@@ -55,7 +55,7 @@ class CaptionsPanel:
                     form.add("previous", gr.Button, "Previous image", size="sm")
                     form.add("next", gr.Button, "Next image", size="sm")
                 form.add("preview", gr.HTML)
-                with gr.Accordion("Edit this caption", open=False):
+                with form.add("editing", gr.Accordion, "Edit this caption", open=False):
                     self._editor = Editor(library, form)
                 self._editor.add_notice()
                 with gr.Accordion("Try any caption, without a dataset", open=False):

@@ -22,7 +22,7 @@ from ..engine.errors import TagloomError
 from ..engine.settings import DatasetSettings, schema
 from . import markup
 from .library import Library, Values
-from .widgets import Form, help_text
+from .widgets import Form
 
 _TEXTS = ("main", "tags", "tail", "source")
 _OUTPUTS = f"{' '.join(_TEXTS)} held inherited unsaved save saved"
@@ -50,7 +50,7 @@ class Editor:
         self._library = library
         self._form = form
         form.add("main", gr.Textbox, label="Main prompt", info="It always comes first.")
-        info = help_text("One a line. For a weight, write: green eyes * 3")
+        info = "One a line. For a weight, write: green eyes * 3"
         form.add("tags", gr.Textbox, label="Tags", info=info, lines=4, max_lines=14)
         form.add("tail", gr.Textbox, label="Ending", info="It always comes last.", visible=False)
         form.add("source", gr.Textbox, label="Its YAML file, which cannot be read", lines=8, visible=False)

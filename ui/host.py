@@ -23,13 +23,17 @@ class Host:
         self.demo_data = self.runs / "tagloom-demo" / "data"
         self.demo_model = self.runs / "tagloom-demo" / "model"
         self.training = Training(self.lending_gpu, self.send)
+        self.training.recall(self.runs)
         self.tagging = Chore()
+        self.measuring = Chore()
 
     def check_gpu_is_free(self) -> None:
         if self.training.busy:
             raise TagloomError("A run is using the GPU. Try again when it has ended.")
         if self.tagging.busy:
             raise TagloomError("The tagger is using the GPU. Try again when it has ended.")
+        if self.measuring.busy:
+            raise TagloomError("A report is using the GPU. Try again when it has ended.")
 
     def checkpoints(self, refresh: bool = False) -> dict[str, str]:
         """Paths, by the names in its list."""

@@ -24,7 +24,7 @@ from ..engine.processes import run_apart
 from ..engine.runs.job import Job
 from ..engine.runs.run import Run
 from ..engine.runs.setup import create_named_run, plan_job
-from ..engine.settings import SETTINGS, DatasetSettings, TrainSettings, schema
+from ..engine.settings import DatasetSettings, TrainSettings
 from ..engine.settings.presets import with_samples
 from ..engine.settings.training_groups import BucketSettings
 from .browsing import Shelf
@@ -94,17 +94,7 @@ class Library:
         return paths
 
     def settings(self, values: Values) -> TrainSettings:
-        """The demo's settings stay out of the widgets, where they would linger."""
-        if (paths := self.model_paths(values))["model"] == str(self.host.demo_model):
-            own = schema(TrainSettings).keys() & values.keys()
-            changed = {
-                name: values[name] for name in own if SETTINGS[name].parse(values[name]) != SETTINGS[name].default
-            }
-            if changed.get("preset") != "full":  # a real model's preset does not suit it
-                changed.pop("preset", None)
-            lengths = {"steps": None} if "epochs" in changed else {}
-            values = demo.SETTINGS | {"save_every": 50} | lengths | changed
-        return with_samples(TrainSettings.pick({**values, **paths}))
+        return with_samples(TrainSettings.pick({**values, **self.model_paths(values)}))
 
     def completed(self, values: Values) -> TrainSettings:
         """As for SD 1.5 while the checkpoint is not known."""
@@ -150,7 +140,14 @@ class Library:
     def exported(self, values: Values) -> dict[str, Any]:
         """For the command line, which knows no host and may start in another folder."""
         paths = {name: typed_path(values[name]) for name in ("data", "regularisation_data") if values.get(name)}
-        return {**values, **paths, **asdict(self.settings(values))}
+        # A model that is no file here may be a name on the hub.
+        paths |= {
+            name: typed_path(path)
+            for name, path in self.model_paths(values).items()
+            if path and typed_path(path).exists()
+        }
+        out = self.host.runs / safe_name(values.get("name", ""))
+        return {**values, **asdict(self.settings(values)), **paths, "mode": values.get("mode"), "out": out}
 
     def write_demo(self) -> None:
         host = self.host

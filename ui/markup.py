@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from ..engine.dataset.exposure import RARELY, TagExposure
 from ..engine.dataset.views import LEGEND, Chip, Shown, data_url, thumbnail
 from ..engine.errors import TagloomError
 from ..engine.files import typed_path
-from ..engine.runs.account import Account
+from ..engine.learning.report import best_step
+from ..engine.runs.account import Account, prompt_of
 from ..engine.runs.charts import HEIGHT, WIDTH, loss_chart
 from ..engine.settings import SETTINGS
 
@@ -59,17 +60,17 @@ def shares(rows: Iterable[tuple[str, float, str]], rare: float = 0) -> str:
     """A bar chart, from each row's name, share and figures."""
     return "".join(
         f'<div class="tagloom-share"><span>{escape(name)}</span>{bar(share, "rare" if share < rare else "")}'
-        f"<small>{escape(figures)}</small></div>"
-        for name, share, figures in rows
+        f"<small>{escape(facts)}</small></div>"
+        for name, share, facts in rows
     )
 
 
 def exposure(tags: Iterable[TagExposure], counted: bool = False) -> str:
-    def figures(tag: TagExposure) -> str:
+    def facts(tag: TagExposure) -> str:
         place = f" · place {tag.mean_position:.1f}" if tag.mean_position else ""
         return f"{tag.seen:.0%}{place}" + (f" · {tag.images} image{'' if tag.images == 1 else 's'}" if counted else "")
 
-    return shares(((tag.tag, tag.seen, figures(tag)) for tag in tags), RARELY)
+    return shares(((tag.tag, tag.seen, facts(tag)) for tag in tags), RARELY)
 
 
 def chips(pieces: Iterable[Chip]) -> str:
@@ -105,11 +106,11 @@ def curves(account: Account) -> str:
 
 
 def samples(account: Account) -> str:
-    """A column for each step, so that one prompt's pictures stand in a row."""
+    """A column for each step, the newest first, so that one prompt's pictures stand in a row."""
     rounds = account.samples()
-    best = account.best_step
+    best = best_step(account)
     spaced = list(rounds)[:: len(rounds) // _MOST_ROUNDS + 1]
-    steps = [step for step in rounds if step in (*spaced, best, max(rounds))]
+    steps = [step for step in reversed(rounds) if step in (*spaced, best, max(rounds))]
 
     def column(step: int, paths: list[Path]) -> str:
         title = f"Step {step}"
@@ -117,7 +118,33 @@ def samples(account: Account) -> str:
             title += " · best"
         elif step in account.saves:
             title += " · saved"
-        return f"<div><small>{title}</small>{''.join(picture(thumbnail(str(path), 320)) for path in paths)}</div>"
+        return f"<div><small>{title}</small>{''.join(figure(path, prompt_of(path), 320) for path in paths)}</div>"
 
     columns = "".join(column(step, rounds[step]) for step in steps)
     return f'<div class="tagloom-samples">{columns}</div>' if columns else ""
+
+
+def figure(path: Path, title: str, side: int) -> str:
+    image = f'<img alt="" src="{data_url(thumbnail(str(path), side))}">'
+    return f'<figure class="tagloom-figure" title="{escape(title)}">{image}<small>{escape(title)}</small></figure>'
+
+
+def figures(pictures: Mapping[Path, str], side: int) -> str:
+    return f'<div class="tagloom-figures">{"".join(figure(*pair, side) for pair in pictures.items())}</div>'
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row holds the titles."""
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    return f'<table class="tagloom-grid">{row("th", rows[0])}{"".join(row("td", cells) for cells in rows[1:])}</table>'
+
+
+def beside(*parts: str) -> str:
+    return f'<div class="tagloom-beside">{"".join(f"<div>{part}</div>" for part in parts)}</div>'
+
+
+def heading(text: str) -> str:
+    return f"<h3>{escape(text)}</h3>"

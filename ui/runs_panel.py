@@ -1,10 +1,14 @@
 """Earlier runs: their settings, curves, samples and saves."""
 
+import shutil
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from ..engine.errors import TagloomError
+from ..engine.learning.report import best_step
 from ..engine.runs.account import Account, runs_in
 from ..engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from ..engine.runs.run import Run
@@ -13,9 +17,11 @@ from ..engine.settings.config import config_text
 from ..engine.settings.unused import used_settings
 from . import markup
 from .library import Library, Values
+from .report_panel import ReportPanel
 from .widgets import Form
 
 _MOVED = {name: f"moved_{name}" for name in (*MOVED_DATASETS, *MOVED_MODELS)}
+_ALONE = "(no other run)"
 
 
 class RunsPanel:
@@ -23,96 +29,133 @@ class RunsPanel:
         self._library = library
         self._host = library.host
         self._form = form
+        self._scratch = tempfile.TemporaryDirectory()
         with gr.Row():
-            with gr.Column(scale=2):
+            with gr.Column(scale=1):
                 form.add("run", gr.Dropdown, [], label="Run", allow_custom_value=True)
-                form.add(
-                    "total", gr.Textbox, label="Steps in all", info="Raise it to train a finished run on.", max_lines=1
-                )
+                form.add("other", gr.Dropdown, [_ALONE], value=_ALONE, label="Beside it", allow_custom_value=True)
+                form.add("model_step", gr.Dropdown, [], label="Save", allow_custom_value=True)
+                form.add("send", gr.Button, "Send to the model folder" if self._host.lists_models else "Download")
+                form.add("sent", gr.HTML)
+                form.add("download", gr.File, label="Click to download", visible=False, interactive=False)
+                info = "Raise it to train a finished run on."
+                form.add("total", gr.Textbox, label="Steps in all", info=info, max_lines=1)
                 with gr.Accordion("If its images or its model have moved", open=False):
                     for name, field in _MOVED.items():
                         form.add(field, gr.Textbox, label=f"{SETTINGS[name].label} is now at", max_lines=1)
                 form.add("extend", gr.Button, "Resume or extend")
-                form.add("model_step", gr.Dropdown, [], label="Save", allow_custom_value=True)
-                form.add("send", gr.Button, "Send to the model folder" if self._host.lists_models else "Show its path")
-                form.add("sent", gr.HTML)
                 with gr.Accordion("Its settings", open=False):
                     form.add("recorded", gr.HTML)
             with gr.Column(scale=3):
                 form.add("history", gr.HTML)
+                self.report = ReportPanel(library, form, self._run)
 
     def wire(self) -> list[dict[str, Any]]:
         """Returns the calls that show it anew."""
         form = self._form
-        show = form.call(self._show, ["run"], "history recorded total model_step sent")
-        form.on_change(["run"], show)
+        history = form.call(self._history, ["run", "other"], "history")
+        show = [history, form.call(self._show, ["run"], "recorded total model_step"), *self.report.wire()]
+        everything = [form.call(self._list, ["run", "other"], "run other"), *show]
+        form.on_change(["run"], *show)
+        form.on_change(["other"], history)
+        form.on_change(["turn"], *everything)
+        forget = form.call(lambda _: {"sent": "", "download": gr.update(visible=False)}, [], "sent download")
+        form.on_change(["run", "model_step"], forget)
         form["extend"].click(
             **form.call(self._extend, ["run", "total", *_MOVED.values()], " ".join(["sent panels", *_MOVED.values()]))
         )
-        form["send"].click(**form.call(self._send, ["run", "model_step"], "sent"))
-        return [form.call(self._list, ["run"], "run"), show]
+        form["send"].click(**form.call(self._send, ["run", "model_step"], "sent download"))
+        return [forget, *everything]
 
-    def _run(self, values: Values) -> Run:
-        if not (run := runs_in(self._host.runs).get(values.get("run") or "")):
+    def _run(self, values: Values, field: str = "run") -> Run:
+        if not (run := runs_in(self._host.runs).get(values.get(field) or "")):
             raise TagloomError(f"Pick a run. They appear here once they are in {self._host.runs}")
         return run
 
     def _list(self, values: Values) -> dict[str, Any]:
         names = list(runs_in(self._host.runs))
-        return {
-            "run": gr.update(
-                choices=names, value=values["run"] if values.get("run") in names else next(iter(names), None)
-            )
-        }
+        answer = {"run": gr.update(choices=names), "other": gr.update(choices=[_ALONE, *names])}
+        # Only where they must change, or they would overwrite a newer choice.
+        if values.get("run") not in names:
+            answer["run"]["value"] = next(iter(names), None)
+        if values.get("other") not in (_ALONE, *names):
+            answer["other"]["value"] = _ALONE
+        return answer
+
+    def _history(self, values: Values) -> dict[str, Any]:
+        try:
+            runs = [self._run(values)]
+            if values.get("other", _ALONE) not in (_ALONE, values["run"]):
+                runs.append(self._run(values, "other"))
+            views = [_view(Account.read(run)) for run in runs]
+            return {"history": markup.beside(*views) + (_differences(*runs) if runs[1:] else "")}
+        except (TagloomError, OSError) as error:
+            return {"history": markup.message(str(error))}
 
     def _show(self, values: Values) -> dict[str, Any]:
         try:
-            account = Account.read(run := self._run(values))
-            header = run.header()
+            account = Account.read(self._run(values))
             saves = account.saves
-            best = account.best_step
-            recipe = {name: value for step in header["recipe"]["steps"] for name, value in step.items()}
-            recorded = config_text(recipe | {"seed": header["recipe"]["seed"]} | used_settings(run.settings()))
-            view = markup.message(account.describe()) + markup.curves(account) + markup.samples(account)
-        except (TagloomError, OSError) as error:
-            return {
-                "history": markup.message(str(error)),
-                "recorded": "",
-                "model_step": gr.update(choices=[], value=None),
-            }
-        labels = {step: f"step {step} (lowest validation loss)" if step == best else f"step {step}" for step in saves}
+            best = best_step(account)
+            recorded = config_text(_settings_of(account.run))
+        except (TagloomError, OSError):  # the history says why
+            return {"recorded": "", "total": "", "model_step": gr.update(choices=[], value=None)}
+        labels = {step: f"step {step} (best)" if step == best else f"step {step}" for step in saves}
         return {
-            "history": view,
             "recorded": markup.message(recorded, "table"),
-            "total": str(header["last_step"]),
+            "total": str(account.last_step),
             "model_step": gr.update(
                 choices=list(labels.values()), value=labels.get(best if best in saves else max(saves, default=0))
             ),
-            "sent": "",
         }
 
     def _extend(self, values: Values) -> dict[str, Any]:
         try:
             run = self._run(values)
-            training = self._host.training
-            if training.busy:
-                raise TagloomError("A run is training already. Stop it first.")
+            self._host.check_gpu_is_free()
             moved = {name: values.get(field, "").strip() for name, field in _MOVED.items()}
             steps = SETTINGS["steps"].parse(values.get("total"))
             prepare_resume(run, moved | self._library.model_paths(moved) | {"steps": steps}, self._host.read_dataset)
             if Account.read(run).result:
                 raise TagloomError("This run is finished. To train on, raise its steps.")
-            training.start(lambda _: (run, ""))
+            self._host.training.start(lambda _: (run, ""))
         except (TagloomError, OSError) as error:
             return {"sent": markup.message(str(error), "error")}
         return {"sent": "", "panels": gr.update(selected="train")} | dict.fromkeys(_MOVED.values(), "")
 
     def _send(self, values: Values) -> dict[str, Any]:
-        def render() -> str:
+        try:
             run = self._run(values)
             steps = [word for word in str(values.get("model_step")).split() if word.isdecimal()]
             if not steps:
                 raise TagloomError("Pick a save.")
-            return markup.message(self._host.send(run, run.save_of(int(steps[0]))), "done")
+            path = run.save_of(int(steps[0]))
+            answer = {"sent": markup.message(self._host.send(run, path), "done")}
+            # Gradio serves only copies, and a whole model's would fill the temporary folder.
+            if not (self._host.lists_models or run.settings().trains_base):
+                copy = shutil.copy(path, Path(tempfile.mkdtemp(dir=self._scratch.name)))
+                answer["download"] = gr.update(value=copy, visible=True)
+        except (TagloomError, OSError) as error:
+            return {"sent": markup.message(str(error), "error")}
+        return answer
 
-        return {"sent": markup.attempt(render)}
+
+def _view(account: Account) -> str:
+    words = markup.heading(account.run.folder.name) + markup.message(account.describe())
+    return words + markup.curves(account) + markup.samples(account)
+
+
+def _settings_of(run: Run) -> dict[str, Any]:
+    recipe = run.header()["recipe"]
+    of_captions = {name: value for step in recipe["steps"] for name, value in step.items() if name in SETTINGS}
+    return of_captions | {"seed": recipe["seed"]} | used_settings(run.settings())
+
+
+def _differences(first: Run, second: Run) -> str:
+    sides = [_settings_of(run) for run in (first, second)]
+    rows = [["Setting", first.folder.name, second.folder.name]]
+    for name, setting in SETTINGS.items():
+        values = [side.get(name, setting.default) for side in sides]
+        if values[0] != values[1]:
+            rows.append([setting.label, *("" if value is None else str(value) for value in values)])
+    return markup.table(rows) if rows[1:] else markup.message("Their settings are the same.")

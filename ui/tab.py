@@ -5,12 +5,14 @@ from typing import Any
 
 import gradio as gr
 
-from ..engine.errors import TagloomError
+from ..engine.settings import SETTINGS, DatasetSettings, schema
 from . import markup
 from .captions_panel import CaptionsPanel
 from .dataset_panel import READING, DatasetPanel
+from .demo import wire_demo
 from .host import Host
 from .library import Library, Values
+from .path_picker import PathPicker
 from .runs_panel import RunsPanel
 from .train_panel import TrainPanel
 from .widgets import Form, in_turn
@@ -22,11 +24,13 @@ def build_tab(host: Host) -> gr.Blocks:
     form = Form()
     library = Library(host)
     with gr.Blocks(title="Tagloom", analytics_enabled=False) as blocks:
-        with gr.Row(elem_classes="tagloom-top"):
+        with gr.Row(elem_id="tagloom-top"):
             info = "Captions come from .txt or .yaml files named like the images, or from the images' names."
             form.add("data", gr.Textbox, label="Image folder or dataset file", info=info, max_lines=1, scale=5)
             form.add("load", gr.Button, "Load", variant="primary", scale=1)
             form.add("demo", gr.Button, "Try the demo", scale=1)
+        if not host.lists_models:
+            PathPicker(form, "data", (".toml", ".json", ".jsonl", ".csv"))
         # Inline, because a webui ignores a tab's `css` and Gradio 6 has dropped it.
         gr.HTML(
             f"<style>{''.join(path.read_text(encoding='utf-8') for path in _STYLES)}</style>", elem_id="tagloom-style"
@@ -44,10 +48,15 @@ def build_tab(host: Host) -> gr.Blocks:
         form.add(
             "pulse",
             gr.Textbox,
-            lambda: f"{train.pulse()} {dataset.tools.pulse()}",
+            lambda: f"{train.pulse()} {dataset.tools.pulse()} {runs.report.pulse()}",
             every=1,
             elem_classes="tagloom-unseen",
         )
+        # It changes when a run or a report has begun or ended.
+        form.add("turn", gr.Textbox, elem_classes="tagloom-unseen")
+        form.on_change(["pulse"], form.call(lambda values: _turn(host, values), ["turn"], "turn"))
+        form.add("in_demo", gr.Textbox, "", elem_classes="tagloom-unseen")
+        form.add("suspect", gr.State, "")
         form.add("revision", gr.Textbox, "0", elem_classes="tagloom-unseen")  # it changes when captions were written
 
         of_dataset = dataset.wire()
@@ -58,9 +67,7 @@ def build_tab(host: Host) -> gr.Blocks:
         for trigger in (form["load"].click, form["data"].submit):
             in_turn(trigger(**forget), *everything)
         form.on_change(["revision", *READING, "balance_folders", "skip_bad_files"], *everything)
-        demo = form.call(lambda _: _demo(library), [], "data model shuffle_tags report")
-        waiting = form.call(lambda _: {"report": markup.message("Drawing the demo…")}, [], "report")
-        in_turn(form["demo"].click(**waiting), demo, *everything)
+        wire_demo(library, form, *everything)
         for tab, (first, *others) in (
             (dataset_tab, of_dataset),
             (captions_tab, of_captions),
@@ -71,7 +78,21 @@ def build_tab(host: Host) -> gr.Blocks:
         form["gallery"].select(
             _open, form["rows"], [form["image"], form["panels"]], show_progress="hidden", api_name=False
         )
+        opened = " ".join([*schema(DatasetSettings), "image editing panels measuring"])
+        in_turn(
+            form["suspects"].select(
+                _suspect, form["suspected"], form["suspect"], show_progress="hidden", api_name=False
+            ),
+            form.call(runs.report.opening, ["run", "suspect"], opened),
+            *everything,
+        )
+        form.remember(blocks, [*SETTINGS, "name", "in_demo"], *everything)
     return blocks
+
+
+def _turn(host: Host, values: Values) -> dict[str, Any]:
+    turn = f"{id(host.training.run)} {host.training.endings} {host.measuring.endings}"
+    return {"turn": turn} if turn != values.get("turn") else {}
 
 
 def _forget(library: Library, values: Values) -> dict[str, Any]:
@@ -79,12 +100,8 @@ def _forget(library: Library, values: Values) -> dict[str, Any]:
     return {"report": markup.message("Checking the images…" if values.get("data") else "Type a path first.")}
 
 
-def _demo(library: Library) -> dict[str, Any]:
-    try:
-        library.write_demo()
-    except (TagloomError, OSError) as error:
-        return {"data": "", "report": markup.message(str(error), "error")}
-    return {"data": str(library.host.demo_data), "model": str(library.host.demo_model), "shuffle_tags": "on"}
+def _suspect(paths: list[str], event: gr.SelectData) -> str:
+    return paths[event.index]
 
 
 def _open(rows: list[int], event: gr.SelectData) -> tuple[Any, Any]:

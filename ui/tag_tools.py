@@ -18,7 +18,8 @@ from ..engine.tagging.tagging import tag_images
 from . import markup
 from .browsing import FILTERS
 from .library import Library, Values
-from .widgets import Form, help_text
+from .markup import with_labels
+from .widgets import Form
 
 _TAGGER = schema(TaggerSettings)
 _EDITS = {f"edit_{name}": setting for name, setting in schema(EditSettings).items()}  # the run has the same names
@@ -39,7 +40,7 @@ class TagTools:
             form.add("tagging", gr.HTML)
         with gr.Accordion("Edit the shown images", open=False):
             for name, setting in _EDITS.items():
-                form.add(name, gr.Textbox, label=setting.label, info=help_text(setting.help), max_lines=1)
+                form.add(name, gr.Textbox, label=setting.label, info=with_labels(setting.help), max_lines=1)
             info = "Nearly all images have these. Tick them for a character: they go, and its trigger learns them."
             form.add("traits", gr.CheckboxGroup, [], label="Fold into the trigger", info=info, visible=False)
             form.add("planned", gr.HTML)
@@ -127,8 +128,8 @@ class TagTools:
             settings = TaggerSettings.pick(values)
             if settings.tagger not in TAGGERS and not self._host.may_read(typed_path(settings.tagger)):
                 raise TagloomError("This webui can be reached from other machines, so pick a tagger from the list.")
-            if self._host.training.busy:
-                raise TagloomError("A run is using the GPU. Try again when it has ended.")
+            if self._host.training.busy or self._host.measuring.busy:
+                raise TagloomError("A run or a report is using the GPU. Try again when it has ended.")
             self._library.forget(pictures=False)
             try:
                 with self._host.lending_gpu():

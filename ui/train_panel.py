@@ -1,26 +1,28 @@
 """Pick a checkpoint and a preset, press Start, and watch."""
 
-import tempfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from ..engine.configs.reading import SUFFIXES, read_recipe
 from ..engine.errors import TagloomError
+from ..engine.files import safe_name
 from ..engine.runs.account import Account
 from ..engine.runs.reports import describe_plan, diagnose
+from ..engine.runs.run import Run
+from ..engine.runs.setup import free_folder
 from ..engine.settings import SETTINGS, TrainSettings, schema
-from ..engine.settings.config import config_text
-from ..engine.settings.training_groups import TRAIN_GROUPS, BucketSettings, ImportSettings
+from ..engine.settings.training_groups import TRAIN_GROUPS, BucketSettings
 from . import markup
-from .library import MODEL_FILES, PART_FILES, Library, Values
+from .library import PART_FILES, Library, Values
+from .path_picker import PathPicker
+from .settings_file import SettingsFile
 from .training import Source
-from .widgets import Form, in_turn, shown
+from .widgets import Form, in_turn
 
 _PRESETS = [("Character LoRA", "character"), ("Style LoRA", "style"), ("Full fine-tune", "full"), ("None", "none")]
+_RESUMING = "Press Resume to go on with the images and settings that it began with. The form is only for Start."
 _LENGTH = (
     "model",
     "preset",
@@ -43,7 +45,6 @@ class TrainPanel:
         self._form = form
         self._host = library.host
         self._training = library.host.training
-        self._scratch = tempfile.TemporaryDirectory()
         with gr.Row():
             with gr.Column(scale=2):
                 self._choices()
@@ -51,18 +52,7 @@ class TrainPanel:
                     with gr.Accordion(title, open=False):
                         self._part_lists(*(name for name in schema(group) if name in PART_FILES))
                         form.settings(*(name for name in schema(group) if name not in form.widgets))
-                with gr.Accordion("Settings file or recipe", open=False):
-                    gr.HTML(
-                        markup.message(
-                            "Tagloom's YAML, a recipe of kohya, OneTrainer or ai-toolkit, or a trained LoRA."
-                        )
-                    )
-                    with gr.Row():
-                        form.add("export", gr.Button, "Save settings")
-                        form.add("import", gr.UploadButton, "Load settings", file_types=list(SUFFIXES))
-                    form.add("file", gr.File, label="Click to download", visible=False, interactive=False)
-                    form.add("filed", gr.HTML)
-                    form.settings(*schema(ImportSettings))
+                self._file = SettingsFile(library, form)
             with gr.Column(scale=3):
                 form.add("length", gr.HTML)
                 with gr.Row():
@@ -86,6 +76,7 @@ class TrainPanel:
             form.add("relist", gr.Button, "Refresh the list", size="sm")
         else:
             form.add("model", gr.Textbox, max_lines=1, **model)
+            PathPicker(form, "model", (".safetensors", ".ckpt"))
         form.add("preset", gr.Radio, _PRESETS, value="character", label="Preset")
         with gr.Row():
             form.add(
@@ -109,9 +100,9 @@ class TrainPanel:
         """Returns the calls that show it anew."""
         form = self._form
         outputs = "status pictures pictured train stop resume"
-        length = form.call(self._length, SETTINGS, "length")
+        length = form.call(self._length, [*SETTINGS, "name"], "length")
         status = form.call(self._status, ["pictured"], outputs)
-        form.on_change(_LENGTH, length)
+        form.on_change([*_LENGTH, "name", "turn"], length)
         form.on_change(["pulse"], status)
         for name, action in (("train", self._train), ("resume", self._resume), ("stop", self._stop)):
             form[name].click(**form.call(action, [*SETTINGS, "name", "pictured"], outputs))
@@ -122,12 +113,8 @@ class TrainPanel:
         form.on_change(["data", *schema(TrainSettings)], forget)
         if self._host.lists_models:
             form["relist"].click(**form.call(self._relist, [], " ".join(["model", *PART_FILES])))
-        form["export"].click(**form.call(self._export, SETTINGS, "file filed"))
-        in_turn(
-            form["import"].upload(**form.call(self._import, ["import"], " ".join([*SETTINGS, "filed"]))),
-            *after_loading,
-            length,
-        )
+        self._file.wire(*after_loading, length)
+        form["preset"].input(**form.call(_fitting_mode, ["preset", "mode"], "mode"))
         return [length, status]
 
     def pulse(self) -> str:
@@ -135,11 +122,15 @@ class TrainPanel:
         training = self._training
         progress = self._training.progress
         counts = progress and (progress.describe(), len(progress.samples), len(progress.notes))
-        return f"{id(training.run)} {counts} {training.busy} {training.stopping}"
+        is_there = training.run and training.run.exists() and (True, training.run.has_result())
+        return f"{id(training.run)} {is_there} {counts} {training.busy} {training.stopping}"
 
     def start(self, source: Source) -> None:
-        if not self._training.start(source):
-            gr.Warning("A run is training already. Stop it first.")
+        try:
+            self._host.check_gpu_is_free()
+            self._training.start(source)
+        except TagloomError as error:
+            gr.Warning(str(error))
 
     def _part_names(self) -> list[str]:
         return ["", *self._host.part_files()]
@@ -180,29 +171,45 @@ class TrainPanel:
             check = self._library.check(values)
             settings = self._library.completed(values)
             check.captions.accepted()
-            return markup.message(
-                f"{check.facts['images']} images. {check.describe_length(check.steps(settings), settings)}"
-            )
+            length = check.describe_length(check.steps(settings), settings)
+            return markup.message(f"Start trains on {check.facts['images']} images. {length}")
 
-        return {"length": markup.attempt(render)}
+        taken = markup.attempt(lambda: markup.message(self._taken(safe_name(values.get("name", ""))), "warning"))
+        return {"length": markup.attempt(render) + taken}
+
+    def _taken(self, name: str) -> str:
+        free = free_folder(self._host.runs, name).name
+        if free == name or self._training.busy:
+            return ""
+        words = f"The name {name} is taken, so Start trains a new run from step 0, as {free}."
+        run = Run(self._host.runs / name)
+        if run.exists() and (account := Account.read(run)).status in ("stopped", "failed"):
+            return f"{words} {name} stopped at step {account.saved_step} of {account.last_step}: go on with it in Runs."
+        return words
 
     def _status(self, values: Values) -> dict[str, Any]:
         training = self._training
         progress = training.progress
         run = training.run
         busy = training.busy
+        if run and not busy and not run.exists():  # its folder was moved or deleted
+            run = progress = None
         account = Account(run, progress) if run and progress else None
-        resumable = bool(account and account.status != "finished")
-        usable = {"train": not busy, "stop": busy, "resume": resumable and not busy}
+        resumable = bool(account and not busy and account.status != "finished")
+        usable = {"train": not busy, "stop": busy, "resume": resumable}
         answer: dict[str, Any] = {name: gr.update(interactive=on) for name, on in usable.items()}
+        answer["resume"]["value"] = f"Resume {run.folder.name}" if run and resumable else "Resume"
         if not progress:
-            return answer
-        failed = progress.status == "failed"
+            return answer | {"status": "", "pictures": "", "pictured": None}
+        words = account.describe() if account and not busy else progress.describe()
+        failed = progress.status == "failed" or bool(account and account.status == "failed" and not busy)
         parts = [
-            "" if failed else markup.bar(progress.done / max(progress.total, 1)),
-            markup.message(progress.describe(), "error" if failed else "note"),
+            markup.heading(run.folder.name) if run else "",
+            markup.bar(progress.done / max(progress.total, 1)) if busy else "",
+            markup.message(words, "error" if failed else "note"),
             markup.message("Saving and stopping…" if training.stopping else ""),
-            markup.message(training.outcome, "done"),
+            markup.message(_RESUMING if resumable else ""),
+            markup.message(training.outcome if account and account.result else "", "done"),
             *map(markup.message, [*progress.notes, *(account.describe_best() if account else ())]),
             markup.curves(account) if account else "",
         ]
@@ -211,25 +218,8 @@ class TrainPanel:
             answer |= {"pictures": pictures + markup.message(training.report), "pictured": pictured}
         return answer | {"status": "".join(parts)}
 
-    def _export(self, values: Values) -> dict[str, Any]:
-        path = Path(tempfile.mkdtemp(dir=self._scratch.name), "tagloom.yaml")
-        try:
-            path.write_text(config_text(self._library.exported(values)), encoding="utf-8")
-        except TagloomError as error:
-            return {"filed": markup.message(str(error), "error")}
-        return {"file": gr.update(value=str(path), visible=True), "filed": ""}
 
-    def _import(self, values: Values) -> dict[str, Any]:
-        try:
-            imported = read_recipe(Path(str(getattr(values["import"], "name", values["import"]))), self._host.may_read)
-        except TagloomError as error:
-            return {"filed": markup.message(str(error.problem._replace(file="The settings file")), "error")}
-        stored = imported.values()
-        answer = {name: shown(name, stored.get(name, setting.default)) for name, setting in SETTINGS.items()}
-        listed = {path: name for name, path in (self._host.checkpoints() | self._host.part_files()).items()}
-        answer |= {name: listed.get(answer[name], answer[name]) for name in MODEL_FILES}
-        kept = {name: gr.update() for name in ("data", "model") if not stored.get(name)}
-        words = markup.message("The settings are loaded.", "done")
-        if imported.not_honoured:
-            words += markup.message(imported.verdict(), "warning")
-        return answer | kept | {"filed": words}
+def _fitting_mode(values: Values) -> dict[str, Any]:
+    """Mode is folded away, so it must not overrule the preset that was just picked."""
+    is_at_odds = values["preset"] != "none" and (values["preset"] == "full") != (values["mode"] == "full")
+    return {"mode": "auto"} if is_at_odds else {}

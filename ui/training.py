@@ -1,12 +1,13 @@
 """The tab's one training job."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 
 from ..engine.dataset.survey import Counter
-from ..engine.runs.account import Account
+from ..engine.errors import TagloomError
+from ..engine.runs.account import Account, runs_in
 from ..engine.runs.events import Progress
 from ..engine.runs.run import Run
 from ..engine.runs.worker import Worker
@@ -29,6 +30,14 @@ class Training(Background):
     def start(self, source: Source) -> bool:
         """False if a job is running already."""
         return self._start(self._clear, partial(self._work, source))
+
+    def recall(self, runs: Path) -> None:
+        """After a restart, Resume is for the latest run, if that was left unfinished."""
+        with suppress(TagloomError, OSError, StopIteration):
+            account = Account.read(next(iter(runs_in(runs).values())))
+            if account.status in ("stopped", "failed"):
+                self.run = account.run
+                self.progress = account.progress
 
     def _clear(self) -> None:
         self.progress = Progress()
@@ -55,5 +64,3 @@ class Training(Background):
                     worker.stop()
         if result := Account.read(run).result:
             self.outcome = self._send(run, result)
-        else:
-            self.outcome = f"Press Resume to go on. The run is kept in {run.folder}"

@@ -27,6 +27,7 @@ class Webui(Host):
         super().__init__(os.environ.get("TAGLOOM_RUNS"))
         self.training = vars(shared).setdefault("tagloom_training", self.training)  # Reload UI imports us anew
         self.tagging = vars(shared).setdefault("tagloom_tagging", self.tagging)
+        self.measuring = vars(shared).setdefault("tagloom_measuring", self.measuring)
 
     def checkpoints(self, refresh: bool = False) -> dict[str, str]:
         if refresh:

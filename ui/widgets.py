@@ -1,5 +1,6 @@
 """Gradio widgets derived from the settings, and events, in the forms that Gradio 3.41 to 6 share."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ class Form:
         for name in names:
             setting = table[name]
             value = shown(name, setting.default) if table is SETTINGS else setting.default
-            common = {"label": setting.label, "info": help_text(setting.help)}
+            common = {"label": setting.label, "info": with_labels(setting.help)}
             if setting.choices or value == "auto":
                 choices = (["auto"] if setting.default is None else []) + list(setting.choices or ("on", "off"))
                 self.add(name, gr.Radio, choices, value=value, **common)
@@ -44,6 +45,36 @@ class Form:
                 self.add(name, gr.Textbox, value, **lines, **common)
             else:
                 self.add(name, gr.Number, value, step=1 if setting.kind is int else 0.01, **common)
+
+    def showing(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Settings' values as their widgets hold them."""
+        return {name: shown(name, value) for name, value in values.items()}
+
+    def remember(self, blocks: gr.Blocks, names: Iterable[str], *after_restoring: dict[str, Any]) -> None:
+        """Keeps their values over a reload. They stay in the browser's tab, where no other visitor sees them."""
+        names = list(names)
+        script = "js" if GRADIO >= 4 else "_js"
+        first = {name: self[name].value for name in names}
+        storing = (
+            f"(...values) => {{ sessionStorage.tagloom = JSON.stringify([{json.dumps(names)}, values]); return []; }}"
+        )
+        self.add("stored", gr.Textbox, elem_classes="tagloom-unseen")
+
+        def restore(values: dict[str, Any]) -> dict[str, Any]:
+            stored = zip(*json.loads(values.get("stored") or "[[], []]"), strict=False)
+            return {name: value for name, value in stored if name in first and value not in (first[name], None)}
+
+        restoring = self.call(restore, ["stored"], " ".join(names)) | {script: "() => sessionStorage.tagloom ?? ''"}
+        in_turn(blocks.load(**restoring), *after_restoring)
+        self.on_each_change(names, {"fn": None, "inputs": [self[name] for name in names], script: storing})
+
+    def on_each_change(self, names: Iterable[str], call: dict[str, Any]) -> None:
+        triggers = [self[name].change for name in names]
+        if GRADIO >= 4:
+            gr.on(triggers, **call)
+            return
+        for trigger in triggers:
+            trigger(**call)
 
     def call(
         self, handler: Callable[[dict[str, Any]], Mapping[str, Any]], inputs: Iterable[str], outputs: str
@@ -68,12 +99,6 @@ class Form:
             return
         for trigger in triggers:  # Gradio 3 drops a change that comes while the handler runs
             in_turn(trigger(**call), call, *later)
-
-
-def help_text(text: str) -> str:
-    """Newer Gradios read it as Markdown."""
-    text = with_labels(text)
-    return text.replace("*", r"\*") if GRADIO >= 5 else text
 
 
 def in_turn(event: Any, *calls: dict[str, Any]) -> None:

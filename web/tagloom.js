@@ -1,5 +1,7 @@
-// Draws what the nodes return under "tagloom". Users' text only ever goes into text nodes.
+// Gives nodes their panels, and keeps each true to the last thing that happened to its node.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { contents, element } from "./views.js";
 
 // The height of each node's panel, and what it says until the node has run.
 const PANELS = {
@@ -9,40 +11,70 @@ const PANELS = {
   TagloomLoadRecipe: [160, "Run the workflow to see how the recipe is read."],
   TagloomPreviewCaptions: [260, "Run the workflow to see the captions."],
   TagloomTagExposure: [260, "Run the workflow to see the chart."],
-  TagloomTrainStep: [70, "The report on the training appears here."],
+  TagloomTrainStep: [220, "The loss and the newest samples appear here."],
+  TagloomLearningReport: [260, "Run the workflow to see what was learned."],
 };
 
-function element(tag, classes, ...children) {
-  const made = document.createElement(tag);
-  made.className = classes.split(" ").filter(Boolean).map((name) => `tagloom-${name}`).join(" ");
-  made.append(...children.filter(Boolean));
-  return made;
+const shown = new WeakMap(); // for each workflow tab, its views by node. The host builds nodes anew on a change of tab
+const queued = new Map(); // the views that belong to each queued prompt
+let running;
+let unconfirmed = new Set(); // nodes whose views are from an earlier run
+
+function openViews() {
+  const workflow = app.extensionManager?.workflow?.activeWorkflow ?? app;
+  if (!shown.has(workflow)) shown.set(workflow, new Map());
+  return shown.get(workflow);
 }
 
-function bar(share, classes = "") {
-  const filled = element("div", classes);
-  filled.style.width = `${100 * share}%`;
-  return element("div", "bar", filled);
+function runningViews() {
+  return running ?? openViews();
 }
 
-function chip([text, kind, weight]) {
-  return element("span", `chip ${kind}`, text, weight && element("small", "", ` ×${weight}`));
+// Within a subgraph, a node's own ID comes last.
+function keyOf(id) {
+  return String(id).split(":").at(-1);
 }
 
-function draw({ chips, fill, facts }) {
-  return element("div", "draw", element("div", "", ...chips.map(chip)), bar(fill), element("small", "", facts));
+function show(id, view) {
+  runningViews().set(keyOf(id), view);
+  unconfirmed.delete(keyOf(id));
+  redraw();
 }
 
-function tagRow({ tag, seen, images, rare }) {
-  const figures = `${Math.round(100 * seen)}% · ${images} image${images === 1 ? "" : "s"}`;
-  return element("div", "share", element("span", "", tag), bar(seen, rare ? "rare" : ""), element("small", "", figures));
+function redraw() {
+  for (const node of app.canvas?.graph?.nodes ?? []) node.tagloomShow?.(openViews().get(keyOf(node.id)));
 }
 
-function contents({ picture, text, legend = {}, draws = [], bars = [] }) {
-  const image = picture?.startsWith("data:image/") && Object.assign(element("img", "picture"), { src: picture });
-  const key = Object.entries(legend).map(([kind, name]) => chip([name, kind]));
-  const head = element("div", "head", image, element("div", "", element("div", "note", text), ...key));
-  return [head, ...draws.map(draw), ...bars.map(tagRow)];
+function endEarly(id, last) {
+  const view = runningViews().get(keyOf(id));
+  for (const key of unconfirmed) runningViews().delete(key);
+  show(id, view?.ended ? { ...view, error: last.error } : last);
+}
+
+function listen() {
+  const on = (name, handler) => api.addEventListener(name, ({ detail }) => handler(detail));
+  const queuePrompt = api.queuePrompt;
+  api.queuePrompt = async function (...given) {
+    const views = openViews();
+    const answer = await queuePrompt.apply(this, given);
+    queued.set(answer?.prompt_id, views);
+    return answer;
+  };
+  on("execution_start", ({ prompt_id }) => {
+    running = queued.get(prompt_id) ?? openViews();
+    queued.delete(prompt_id);
+    unconfirmed = new Set(running.keys());
+  });
+  on("executing", (id) => id && show(id, { text: "Working…", share: 0 }));
+  on("tagloom.view", ({ node, view }) => show(node, view));
+  on("executed", ({ node, output }) => show(node, output?.tagloom?.[0]));
+  on("execution_error", ({ node_id, exception_message }) => endEarly(node_id, { error: exception_message.trim() }));
+  on("execution_interrupted", ({ node_id }) => endEarly(node_id, { text: "Cancelled." }));
+  on("reconnecting", () => {
+    const text = "ComfyUI has stopped answering. When it is back, Run goes on from the last saved step.";
+    for (const [key, view] of runningViews()) if (view?.share !== undefined) show(key, { text });
+  });
+  setInterval(redraw, 250); // hosts' versions share no event for a change of tab
 }
 
 const extension = {
@@ -50,6 +82,7 @@ const extension = {
   init() {
     const href = new URL("chips.css", import.meta.url);
     document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
+    listen();
   },
   loadedGraphNode(node) {
     // Older workflows hold true or false where there is now a list.
@@ -67,15 +100,15 @@ const extension = {
     const configured = node.onConfigure;
     node.onConfigure = function (saved) {
       configured?.call(this, saved);
-      // The page saves its own line of progress after the widgets. In an older workflow, a newer widget has that place.
+      // Older workflows hold a line of progress after the widgets, where a newer widget has its place.
       for (const widget of this.widgets.filter(({ name }) => ["preset", "action"].includes(name))) {
         if (!widget.options.values.includes(widget.value)) widget.value = widget.options.values[0];
       }
     };
-    const executed = node.onExecuted;
-    node.onExecuted = function (output) {
-      executed?.call(this, output);
-      if (output?.tagloom) panel.replaceChildren(...output.tagloom.flatMap(contents));
+    let drawn;
+    node.tagloomShow = (view) => {
+      if (view !== drawn) panel.replaceChildren(...(view ? contents(view) : [element("small", "", waiting)]));
+      drawn = view;
     };
   },
 };

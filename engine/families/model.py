@@ -14,7 +14,7 @@ from ..captions.draw import Draw
 from ..errors import TagloomError, blaming
 from ..weights.filling import fill
 from ..weights.key_map import MissingWeight, read_mapped
-from ..weights.listing import Weights
+from ..weights.listing import Weights, list_weights
 from ..weights.places import Place
 from .checkpoint import Checkpoint, Config
 from .parts.layers import Compiler, Fused, fuse, uncompiled
@@ -91,6 +91,10 @@ class Model(ABC):
     ) -> None:
         """Write a file that the hosts load. `trained` holds the weights of "denoiser" and of any text encoder."""
 
+    def exported_weights(self, path: Path, part: str) -> Weights:
+        """Those of one part, in a file that `export` wrote."""
+        return list_weights(path)
+
     def stand_in_text(self, tokens: Tensor) -> Conditioning:
         """The shapes that `encode_text` gives, for planning. It is called with meta as the default device."""
         return self.encode_text(tokens)
@@ -150,9 +154,14 @@ class Model(ABC):
         with blaming(self.checkpoint.source(part)):
             fill(network, named, device, dtype, **options)
 
-    def read(self, part: str, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def read(
+        self, part: str, expected: Mapping[str, Tensor], weights: Weights | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        """From the checkpoint, unless other `weights` are given."""
         try:
-            yield from read_mapped(self.weights(part), expected, partial(self.place, part))
+            yield from read_mapped(
+                self.weights(part) if weights is None else weights, expected, partial(self.place, part)
+            )
         except MissingWeight as missing:
             remedy = "Use a complete file of the usual layout."
             raise TagloomError(f"the {part} lacks {missing.args[0]}", remedy, self.checkpoint.source(part)) from None

@@ -5,6 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+from PIL import Image
+
 from .events import EventReader, Progress
 from .run import Run
 
@@ -51,6 +53,17 @@ class Account:
     def result(self) -> Path | None:
         return self.run.result if self.run.has_result() else None
 
+    @property
+    def has_work(self) -> bool:
+        """Whether a worker would have anything to do."""
+        if not self.run.has_result():
+            return True
+        if self.last_step not in self.progress.resampled or not self.run.settings().samples:
+            return False
+        return sum(1 for step, _ in self.progress.samples if step == self.last_step) < len(
+            self.run.job().sample_prompts
+        )
+
     @cached_property
     def saves(self) -> dict[int, Path]:
         return self.run.saves()
@@ -86,12 +99,22 @@ class Account:
             return [*Account.read(Run.of(start)).chain(), self]
         return [self]
 
+    def newest_samples(self, step: float) -> tuple[int, list[Path]]:
+        """Up to that step, with their own."""
+        rounds = {own: paths for own, paths in self.samples().items() if own <= step}
+        return max(rounds.items(), default=(0, []))
+
     def samples(self) -> dict[int, list[Path]]:
         found: dict[int, list[Path]] = {}
         for step, number in sorted(self.progress.samples):
             if (path := self.run.sample_at(step, number)).exists():
                 found.setdefault(step, []).append(path)
         return found
+
+
+def prompt_of(sample: Path) -> str:
+    with Image.open(sample) as picture:
+        return picture.info.get("Description", "")
 
 
 def runs_in(folder: Path) -> dict[str, Run]:

@@ -53,6 +53,7 @@ class Progress:
     losses: list[tuple[int, float]] = field(default_factory=list)
     validation: dict[int, float] = field(default_factory=dict)  # by step
     samples: set[tuple[int, int]] = field(default_factory=set)  # steps and prompts' numbers
+    resampled: set[int] = field(default_factory=set)  # steps whose samples were asked for anew
 
     @property
     def ended(self) -> bool:
@@ -97,6 +98,9 @@ class Progress:
             self.validation[event["step"]] = event["loss"]
         elif kind == "sample":
             self.samples.add((event["step"], event["number"]))
+        elif kind == "resampling":
+            self.samples -= {sample for sample in self.samples if sample[0] >= event["step"]}
+            self.resampled.add(event["step"])
         elif kind == "note":
             self.notes.append(event["text"])
         elif kind in ENDINGS and not self.ended:  # of several processes, the first to fail knows why
@@ -105,7 +109,8 @@ class Progress:
             self.message = event.get("message", "")
 
     def restart(self) -> None:
-        vars(self).update(vars(Progress(losses=self.losses, validation=self.validation, samples=self.samples)))
+        kept = Progress(losses=self.losses, validation=self.validation, samples=self.samples, resampled=self.resampled)
+        vars(self).update(vars(kept))
 
 
 class EventReader:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -191,28 +191,6 @@ class Run:
         checkpoint = self.checkpoint()
         family_of(checkpoint)  # refuses an unknown one
         return complete(TrainSettings.pick(self.header()["settings"]), checkpoint.resolution, None)
-
-    def holds(self, job: Job) -> bool:
-        """Whether this is a run of that very job."""
-        stored = self.header()
-        settings = job.settings
-        if stored["format"] == 2 and settings.compile is None:  # it was off by default
-            settings = replace(settings, compile=False)
-        if stored["format"] == 1:  # it could draw no samples, and is not trained again for their sake
-            settings = replace(settings, samples=False)
-        same = (stored["last_step"], stored["checkpoint_digest"], self.start(), self.settings())
-        if same != (job.last_step, job.checkpoint_digest, job.start, settings):
-            return False
-        own = self.job()
-        pictures = tuple(picture._replace(likeness="") for picture in job.pictures)
-        if (own.captions.dataset.examples, own.pictures) != (job.captions.dataset.examples, pictures):
-            return False
-        recipe, other = (one.captions.recipe.to_json() for one in (own, job))
-        if recipe == other:
-            return True
-        # Steps of an earlier revision serve where they give the same captions.
-        is_alike = (recipe["seed"], recipe["steps"]) == (other["seed"], other["steps"])
-        return is_alike and list(own.captions.preview()) == list(job.captions.preview())
 
     def job(self) -> Job:
         stored = self.header()

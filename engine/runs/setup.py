@@ -1,6 +1,6 @@
 """From settings to a run folder. Whatever can be refused is refused here, before any model loads."""
 
-from contextlib import suppress
+import posixpath
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -159,10 +159,19 @@ def ending_at(job: Job, last_step: int) -> Job:
 def _hold_out(dataset: Dataset, pictures: tuple[Picture, ...], count: int) -> Dataset:
     """Chosen by content: the same ones whatever the seed, and a copy is held out with its original."""
     pairs = list(zip(dataset.examples, pictures, strict=True))
-    own = sorted({picture.digest for example, picture in pairs if not example.caption.regularises}, key=text_key)
+    own = {p.digest: posixpath.dirname(e.name) for e, p in pairs if not e.caption.regularises}
     if count and count >= len(own):
         raise TagloomError(f"validation_images cannot be '{count}': there are {len(own)} images. Lower it.")
-    held = set(own[:count])
+    folders: dict[str, list[str]] = {}
+    for digest in sorted(own, key=text_key):
+        folders.setdefault(own[digest], []).append(digest)
+    # The folders take turns, the largest first. None gives its last image while another can spare one.
+    turns = {
+        digest: (place == len(digests) - 1, place, -len(digests), text_key(digest))
+        for digests in folders.values()
+        for place, digest in enumerate(digests)
+    }
+    held = set(sorted(turns, key=turns.__getitem__)[:count])
     return replace(dataset, examples=tuple(e._replace(multiply=0) if p.digest in held else e for e, p in pairs))
 
 
@@ -185,12 +194,10 @@ def create_run(folder: Path, job: Job) -> Run:
     return run
 
 
-def create_named_run(parent: Path, name: str, job: Job, reuse: bool = False) -> Run:
-    """A run called `name`, or `name-2` and so on. With `reuse`, an earlier run of the very same job serves."""
-    for run in map(Run, numbered(parent, name)):
-        if not run.folder.exists():
-            break
-        with suppress(TagloomError):  # a folder that is no run of ours only takes up the name
-            if reuse and run.holds(job):
-                return run
-    return create_run(run.folder, job)
+def create_named_run(parent: Path, name: str, job: Job) -> Run:
+    return create_run(free_folder(parent, name), job)
+
+
+def free_folder(parent: Path, name: str) -> Path:
+    """Called `name`, or `name-2` and so on."""
+    return next(folder for folder in numbered(parent, name) if not folder.exists())

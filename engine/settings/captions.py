@@ -68,7 +68,9 @@ class VariantSettings(Group):
 @dataclass(frozen=True)
 class RuleSettings(Group):
     trigger: str | None = setting(None, "A word or phrase to put first in every caption, or in place of [trigger].")
-    remove_tags: str | None = setting(None, "Tags to leave out, such as: watermark, * username. A * matches any text.")
+    remove_tags: str | None = setting(
+        None, "Tags to leave out, such as: watermark, * username. The star matches any text."
+    )
     rename_tags: str | None = setting(None, "Tags to rename, such as: 1girl -> woman, * smile -> smile.")
     tag_weights: str | None = setting(None, "Weights for the shuffle, such as: smile: 2, * background: 0.3.")
     underscores_to_spaces: bool = setting(False, "Teach long_hair as long hair. Emoticons and score_9 stay.")

@@ -21,8 +21,9 @@ _LISTS = ("remove_tags", "rename_tags", "tag_weights", "sample_prompts")
 
 def config_text(values: Mapping[str, Any]) -> str:
     """The settings among `values` that differ from their defaults."""
-    parsed = {name: setting.parse(values[name]) for name, setting in SETTINGS.items() if name in values}
-    changed = {name: value for name, value in parsed.items() if value != SETTINGS[name].default}
+    known = SETTINGS | {OUT.name: OUT}
+    parsed = {name: setting.parse(values[name]) for name, setting in known.items() if name in values}
+    changed = {name: value for name, value in parsed.items() if value != known[name].default}
     return yaml.safe_dump(changed, sort_keys=False, allow_unicode=True, width=10**6) if changed else ""
 
 

@@ -54,6 +54,8 @@ class Setting:
         whole = self.kind is int
         # "0,5" has a decimal comma. "1,000" may be one or a thousand, so it is refused.
         decimal = text if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) else text.replace(",", ".")
+        if whole and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):  # a thousand in much of Europe
+            raise self._refusal(text, "digits alone, such as 1000")
         try:
             number = float(decimal)
         except ValueError:

@@ -14,6 +14,7 @@ from ..cache import using_cache
 from ..errors import TagloomError
 from ..families.table import family_of
 from ..files import remove_unfinished
+from ..runs.account import Account
 from ..runs.changes import describe_changes
 from ..runs.events import EventWriter
 from ..runs.run import Run
@@ -45,7 +46,7 @@ def work(folder: str, starter: str = "0") -> int:
 
         stop = Stop(run.stop_request if leads or starter != "0" else None, int(starter), report_end)
         try:
-            if not run.has_result():
+            if Account.read(run).has_work:
                 for change in describe_changes(run) if resumed else ():
                     events.note(change)
                 _import_training(run)(run, events, stop)

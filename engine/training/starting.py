@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 from ..checkpoints.finder import find_checkpoint
 from ..errors import TagloomError
+from ..families.model import Model
 from ..families.table import open_model
+from ..processes import Watcher
 from ..runs.events import EventWriter
 from ..runs.job import Job
 from ..runs.run import Run
 from ..runs.state import State
 from ..settings import TrainSettings
 from .data.latents import LatentCache
-from .machine.hardware import choose_hardware
+from .machine.hardware import Hardware, choose_hardware
 from .outputs.state import load_state, read_details
 from .placement.loading import load_predictor
 from .placement.placement import EIGHT_BIT_NOTE, Placement
@@ -30,18 +32,24 @@ class Loaded(NamedTuple):
     caption_bytes: int  # that were logged up to its state
 
 
-def load(job: Job, state: State | None, events: EventWriter) -> Loaded:
-    """The trainer at that state, and the filled cache."""
-    seed = job.captions.recipe.seed
+def open_job(job: Job, count: Watcher) -> tuple[Model, LatentCache, Hardware]:
+    """Its model, still without weights, and the filled cache."""
     hardware = choose_hardware(job.settings)
     hardware.team.join(hardware.device)
     _check_base_model(job)
     model = open_model(job.checkpoint, job.settings)
     cache = LatentCache(job, model)
     for done, total in cache.fill(hardware):
-        events.count("Encoding images", done, total)
-    events.count("Loading the model")
-    settings, int8_layers = _keeping_arithmetic(job.settings, state)
+        count("Encoding images", done, total)
+    count("Loading the model", 0, 0)
+    return model, cache, hardware
+
+
+def load(job: Job, state: State | None, events: EventWriter) -> Loaded:
+    """The trainer at that state, and the filled cache."""
+    seed = job.captions.recipe.seed
+    model, cache, hardware = open_job(job, events.count)
+    settings, int8_layers = keeping_arithmetic(job.settings, state)
     placement, footprint = choose_placement(job, settings, model, hardware)
     placement = replace(placement, int8_layers=int8_layers)
     events.note(f"{job.checkpoint.family}, {model.schedule['prediction_type']}, on {hardware.describe()}.")
@@ -65,7 +73,7 @@ def describe_placement(job: Job, placement: Placement) -> Iterator[str]:
         yield f"That is more than the card has free. {job.memory_advice}"
 
 
-def _keeping_arithmetic(settings: TrainSettings, state: State | None) -> tuple[TrainSettings, tuple[str, ...]]:
+def keeping_arithmetic(settings: TrainSettings, state: State | None) -> tuple[TrainSettings, tuple[str, ...]]:
     """A run goes on in 8 bits or not as it began, whatever the card has free now. With the layers of its products."""
     if not state or settings.trains_base:
         return settings, ()

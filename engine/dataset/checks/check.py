@@ -137,8 +137,8 @@ class Check:
         return [*self._problems(self.warnings, most), *self._totals(self.warnings, most, True), f"  Buckets: {buckets}"]
 
     def summary(self, most: int, sized: bool = True) -> list[str]:
-        """The totals, then each problem. Unless `sized`, without what depends on the resolution."""
-        warnings = [warning for warning in self.warnings if sized or warning.kind != "small_image"]
+        """The totals, then each problem. Unless `sized`, without what depends on the resolution or the token limit."""
+        warnings = [warning for warning in self.warnings if sized or warning.kind not in ("small_image", "over_limit")]
         return ["\n".join(self._totals(warnings, most, sized)), *self._problems(warnings, most)]
 
     def _problems(self, warnings: list[Problem], most: int | None) -> Iterator[str]:

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from ...captions.caption import BARS, Caption, clean
+from ...captions.sentences import is_closed
 from ...errors import TagloomError
 from ...files import read_bytes
 from ..formats.layers import merge
@@ -133,6 +134,8 @@ def _sections(files: Sidecars, fields: Fields) -> Sections:
             found = [known[clean(text)]]
         elif BARS in text:
             raise TagloomError(f"A tag cannot hold {BARS}", "Take it out.")
+        elif len(found) == 1 and settings.keep_sentences and text[:1].isupper() and is_closed(text):
+            found = [Entry(text, is_sentence=True)]  # too short to be known as one on its own
         return [entry._replace(place=None, weight=weight) for entry in found]
 
     tags = []

@@ -14,6 +14,7 @@ from ...captions.tokenizer import qwen_tokenizer
 from ...errors import TagloomError
 from ...settings import TrainSettings
 from ...settings.tokenizers import T5_TOKENS
+from ...weights.listing import Weights
 from ...weights.places import Place
 from ...weights.reading import read_weights
 from ..checkpoint import Checkpoint
@@ -63,9 +64,11 @@ class Anima(FlowModel):
             return Place(f"model.{name}")
         return Place(anima_key(name) if part == "transformer" else name)
 
-    def read(self, part: str, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def read(
+        self, part: str, expected: Mapping[str, Tensor], weights: Weights | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
         if part != "vae" or part not in self.checkpoint.places:
-            return super().read(part, expected)
+            return super().read(part, expected, weights)
         converted = convert_wan_vae_to_diffusers(read_weights(self.weights(part)))
         if lacking := expected.keys() - converted.keys():
             raise TagloomError(

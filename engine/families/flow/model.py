@@ -18,6 +18,7 @@ from ...errors import TagloomError
 from ...settings.tokenizers import T5_TOKENS
 from ...weights.filling import tensors_digest
 from ...weights.key_map import in_original_layout, turned
+from ...weights.listing import Weights, list_weights, within
 from ...weights.lora_file import MAGNITUDE, UP, bare_layer, split_key
 from ...weights.places import Place
 from ..model import Model, Targets
@@ -86,6 +87,9 @@ class FlowModel(Model):
             for key, tensor in in_original_layout(narrowed, partial(self.place, part)).items():
                 tensors[prefix + key] = tensor
         save_file(tensors, path, metadata)
+
+    def exported_weights(self, path: Path, part: str) -> Weights:
+        return within(list_weights(path), self.exported[part])
 
     def lora_targets(self, text: bool, convolutions: bool = False, every_layer: bool = False) -> Targets:
         """The blocks' attention and feed-forward layers, and whichever others the initial LoRA adapts."""

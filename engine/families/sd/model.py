@@ -16,7 +16,7 @@ from ...captions.limit import NO_TOKEN
 from ...errors import TagloomError
 from ...settings import TrainSettings
 from ...weights.filling import tensors_digest
-from ...weights.listing import Weights
+from ...weights.listing import Weights, list_weights, within
 from ...weights.places import Place
 from ..checkpoint import Checkpoint
 from ..model import Model, Targets
@@ -209,6 +209,9 @@ class StableDiffusion(Model):
             markers = {marker for marker, present in wanted.items() if present}
         trained = {part.replace("denoiser", "unet"): weights for part, weights in trained.items()}
         write_single_file(self.checkpoint, trained, markers, path, metadata, dtype)
+
+    def exported_weights(self, path: Path, part: str) -> Weights:
+        return within(list_weights(path), part_prefix(self.checkpoint.family, part))
 
 
 def _layers(network: nn.Module, *within: str) -> list[str]:

@@ -43,6 +43,10 @@ class Adapter(ABC):
     def exporter(self) -> Exporter:
         """Takes the weights as they are now. Every process must ask, though only one writes."""
 
+    @abstractmethod
+    def load_save(self, path: Path, strength: float = 1) -> None:
+        """Take on the weights of a file that it exported, with so much of their effect."""
+
     def begin(self) -> None:  # noqa: B027
         """Called when training starts from no state."""
 

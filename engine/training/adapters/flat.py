@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,13 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ...errors import TagloomError
 from ...families.model import Model, Targets
 from ...families.parts.layers import Fused
 from ...randomness import generator
 from ...settings import TrainSettings
+from ...weights.listing import list_weights
+from ...weights.reading import read_weights
 from .adapter import Adapter, Exporter, WeightRole
 from .layer_filter import filtered
 
@@ -67,6 +71,7 @@ class FlatAdapter(Adapter):
                     self.roles[key] = WeightRole(targets[name][0] is not model.denoiser, kind.rate_factor, kind.decays)
                     shapes[layer] = _stacked(values[key].shape, len(names))
         self._lay_out(values)
+        self._zero_at_start = {key for key, value in values.items() if not value.is_meta and not value.any()}
 
     @abstractmethod
     def kinds(self) -> list[TensorKind]: ...
@@ -114,6 +119,23 @@ class FlatAdapter(Adapter):
 
     def exporter(self) -> Exporter:
         return partial(save_file, self.file_tensors())
+
+    def load_save(self, path: Path, strength: float = 1) -> None:
+        """The effect is linear in the tensors that start at zero."""
+        tensors = read_weights(list_weights(path))
+        for key, weight in self.parameters.items():
+            try:
+                saved = self.from_file(key, tensors).float().view_as(weight)
+            except (KeyError, RuntimeError):
+                raise TagloomError(f"its {key} does not fit this run", "Put the run's own file back.") from None
+            weight.data.copy_(self.weakened(key, saved, strength))
+
+    def from_file(self, key: str, tensors: dict[str, Tensor]) -> Tensor:
+        """The inverse of `file_tensors`."""
+        return tensors[key]
+
+    def weakened(self, key: str, saved: Tensor, strength: float) -> Tensor:
+        return strength * saved if key in self._zero_at_start else saved
 
     def _targets(self) -> Targets:
         model = self.model

@@ -1,5 +1,7 @@
 """A full fine-tune: the model's own weights learn."""
 
+from pathlib import Path
+
 import torch
 from torch import nn
 
@@ -41,3 +43,14 @@ class FullFineTune(Adapter):
         for part, network in self._networks.items():
             trained[part] = {name: whole(tensor) for name, tensor in network.state_dict().items()}
         return lambda path, metadata: self._model.export(path, trained, metadata, self._dtype)
+
+    def load_save(self, path: Path, strength: float = 1) -> None:
+        """One tensor at a time, so that it needs no second model's memory."""
+        model = self._model
+        for name, network in self._networks.items():
+            part = model.denoiser_part if name == "denoiser" else name
+            own = dict(network.named_parameters())
+            for key, saved in model.read(part, own, model.exported_weights(path, part)):
+                own[key].data.copy_(saved.view_as(own[key]))
+            for key, base in model.read(part, own) if strength != 1 else ():
+                own[key].data.lerp_(base.to(own[key]).view_as(own[key]), 1 - strength)

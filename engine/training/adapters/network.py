@@ -174,6 +174,12 @@ class Network(FlatAdapter):
             tensors[f"{name}.{ALPHA}"] = torch.tensor(layer.scale * layer.rank)
         return tensors
 
+    def weakened(self, key: str, saved: Tensor, strength: float) -> Tensor:
+        if not key.endswith(MAGNITUDE):
+            return super().weakened(key, saved, strength)
+        base = self.factor_layers[key.removesuffix(f".{MAGNITUDE}")].base
+        return column_norms(wide_weight(base, saved.device)).lerp(saved, strength)
+
     def metadata(self) -> dict[str, Any]:
         settings = self.settings
         module, arguments = self.kohya_arguments()

@@ -1,0 +1,142 @@
+"""Measuring what each save of a run has learned, and drawing the saves side by side."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from PIL import Image
+
+from ...cache import using_cache
+from ...dataset.exposure import measure_exposure
+from ...errors import TagloomError, blaming
+from ...files import publishing
+from ...learning.probes import Probes, choose_probes
+from ...learning.report import Report, grid_at
+from ...learning.wording import spaced
+from ...runs.account import Account
+from ...runs.charts import labelled_grid
+from ...runs.job import Job
+from ...runs.run import Run
+from ...settings.prompts import SamplePrompt
+from ..outputs.samples import draw_samples
+from ..placement.loading import load_predictor
+from ..placement.plan import choose_placement
+from ..predictor import Predictor
+from ..starting import keeping_arithmetic, open_job
+from .responses import TIMES, Prober
+
+STRENGTHS = (0.5, 0.75, 1.0)
+_GRID_SAVES = 5
+_GRID_SHARE = 0.25  # of the passes
+_COUNTED_DRAWS = 100_000
+
+
+class _Passes:
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.done = 0
+
+    def count(self, phase: str, more: int) -> None:
+        self.done += more
+        _say(phase, self.done, self.total)
+
+
+def measure(folder: str, passes: str) -> None:
+    """It prints its progress as lines of JSON, and leaves the report in the run folder."""
+    run = Run(Path(folder))
+    with using_cache():
+        _measure(run, int(passes)).write(run)
+
+
+def _measure(run: Run, budget: int) -> Report:
+    job = run.job()
+    saves = run.saves()
+    pictures = len(STRENGTHS) * min(len(saves), _GRID_SAVES)
+    prompts = _affordable(job, _GRID_SHARE * budget / pictures)
+    drawing = pictures * sum(_cost(job, prompt) for prompt in prompts)
+    probes = choose_probes(job.captions, (budget - drawing) // (len(TIMES) * (len(saves) + 1)))
+    if not probes.images:
+        raise TagloomError("its captions hold no tags and no trigger, so there is nothing to measure", file=run.folder)
+    if not probes.chosen:
+        raise TagloomError(f"{budget} passes are too few for {len(saves)} saves", "Allow more passes.")
+    model, cache, hardware = open_job(job, _say)
+    settings, _ = keeping_arithmetic(job.settings, next(reversed(run.states()), None))
+    placement = choose_placement(job, settings, model, hardware).placement
+    predictor, _ = load_predictor(model, settings, hardware, placement, job.captions.recipe.seed)
+    at_once = placement.images_at_once if placement.checkpointed or placement.swapped else len(TIMES)
+    prober = Prober(job, predictor, cache, probes.chosen, probes.trigger, at_once)
+    counter = _Passes(prober.passes * (len(saves) + 1) + drawing)
+    measured = [prober.measure(lambda more: counter.count("Measuring", more))]
+    for path in saves.values():
+        with blaming(path):
+            predictor.adapter.load_save(path)
+        measured.append(prober.measure(lambda more: counter.count("Measuring", more)))
+    examples = job.captions.dataset.examples
+    validation = Account.read(run).progress.validation
+    report = Report(
+        budget,
+        probes.trigger,
+        _exposure(job, probes, max(saves)),
+        sum(1 for example in examples if not example.caption.regularises),
+        [(examples[probe.row].name, examples[probe.row].path, probe.tag) for probe in probes.chosen],
+        [0, *saves],
+        [losses for losses, _ in measured],
+        [drift for _, drift in measured],
+        [validation.get(step) for step in (0, *saves)],
+        [],
+    )
+    if prompts:
+        _draw_grids(run, job, predictor, prompts, report.best.step, counter)
+    return replace(report, prompts=[prompt.text for prompt in prompts])
+
+
+def _cost(job: Job, prompt: SamplePrompt) -> int:
+    """With guidance, each step takes two passes."""
+    return 2 * (prompt.steps or job.settings.sample_steps)
+
+
+def _affordable(job: Job, passes: float) -> list[SamplePrompt]:
+    prompts = []
+    for prompt in job.sample_prompts:
+        passes -= _cost(job, prompt)
+        if passes >= 0:
+            prompts.append(prompt)
+    return prompts
+
+
+def _exposure(job: Job, probes: Probes, last_step: int) -> dict[str, tuple[int, float]]:
+    """Over the epochs that were trained. Main prompts are not counted there, since they are always seen."""
+    trained = job.plan.locate(last_step * job.settings.accumulation - 1)[0] + 1
+    epochs = min(trained, int(_COUNTED_DRAWS // max(job.captions.multiplies.sum(), 1)) + 1)
+    counted = {tag.tag: tag for tag in measure_exposure(job.captions, 0, epochs).tags}
+    drawn = {probe.tag for probe in probes.chosen if job.captions.multiplies[probe.row]}
+    held_out = {probe.tag for probe in probes.chosen} - drawn
+    exposure = {}
+    for tag, images in probes.images.most_common():
+        if tag in counted and tag != probes.trigger:
+            exposure[tag] = max(images, counted[tag].images), counted[tag].seen
+        else:
+            exposure[tag] = images, 0.0 if tag in held_out else 1.0
+    return exposure
+
+
+def _draw_grids(
+    run: Run, job: Job, predictor: Predictor, prompts: list[SamplePrompt], best: int, counter: _Passes
+) -> None:
+    saves = run.saves()
+    steps = spaced(list(saves), _GRID_SAVES, best)
+    grids: list[list[list[Image.Image]]] = [[[] for _ in STRENGTHS] for _ in prompts]
+    for step in steps:
+        for row, strength in enumerate(STRENGTHS):
+            predictor.adapter.load_save(saves[step], strength)
+            for grid, picture in zip(grids, draw_samples(predictor, prompts, job.captions), strict=True):
+                grid[row].append(picture)
+            counter.count("Drawing the grids", sum(_cost(job, prompt) for prompt in prompts))
+    columns = [f"step {step} (best)" if step == best else f"step {step}" for step in steps]
+    for number, grid in enumerate(grids):
+        with publishing(grid_at(run, number)) as scratch:
+            labelled_grid(grid, columns, [f"at {strength:g}" for strength in STRENGTHS]).save(scratch, "PNG")
+
+
+def _say(phase: str, done: int = 0, total: int = 0) -> None:
+    print(json.dumps({"progress": [phase, done, total]}), flush=True)
