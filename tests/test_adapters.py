@@ -7,16 +7,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from kit import LAYERS, adapter_on, make_job, make_run, ready, train_here
-from lycoris.functional.general import factorization
-from lycoris.modules.locon import LoConModule
-from lycoris.modules.loha import LohaModule
-from lycoris.modules.lokr import LokrModule
 from safetensors.torch import load_file
 from torch import nn
 
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.training.adapters.dropout import kept
 from tagloom.engine.weights.lora_file import factorise
+
+if torch.__version__ < "2.4":
+    pytest.skip("LyCORIS needs a newer torch", allow_module_level=True)
+
+from lycoris.functional.general import factorization
+from lycoris.modules.locon import LoConModule
+from lycoris.modules.loha import LohaModule
+from lycoris.modules.lokr import LokrModule
 
 KINDS = [
     (LokrModule, {"mode": "lokr", "rank": 2}, {}),

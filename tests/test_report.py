@@ -1,6 +1,7 @@
 """The report on what a run has learned. The demo model's pictures give the truth."""
 
 import shutil
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import caption, caption_set, gap, make_run, ready, train_here
+from kit import caption, caption_set, gap, make_job, make_run, ready, train_here
 from PIL import Image
 
 from tagloom.engine.captions.caption import parse_caption
@@ -18,6 +19,7 @@ from tagloom.engine.learning.measuring import report_on
 from tagloom.engine.learning.probes import choose_probes, distinct_captions
 from tagloom.engine.learning.report import Report
 from tagloom.engine.learning.responses import Response, verdict
+from tagloom.engine.runs.setup import create_run
 from tagloom.engine.settings.report import ReportSettings
 from tagloom.engine.training.predictor import Predictor
 from tagloom.engine.training.reports.learning import measure
@@ -46,7 +48,7 @@ def texts(probes):
 
 
 def test_a_pair_differs_in_one_tag_even_where_that_was_cut():
-    probes = choose_probes(caption_set([caption("cat", "hat", "red", "sky")], trigger="zib", max_tokens=8), 100)
+    probes = choose_probes(caption_set([caption("cat", "hat", "red", "sky")], trigger="zib", max_tokens=6), 100)
     assert probes.trigger == "zib"
     assert texts(probes) == {
         "zib": ("zib, cat, hat", "cat, hat"),
@@ -94,7 +96,7 @@ def test_a_save_loads_as_it_was_trained_and_at_strength_0_as_the_base(
     tmp_path, data, models, flux_folder, family, settings
 ):
     model = models.get(family, flux_folder)
-    run = train_here(make_run(tmp_path / "run", data, model, resolution=64, save_precision="fp32", **settings))
+    run = train_here(make_run(tmp_path / "run", data, model, resolution=128, save_precision="fp32", **settings))
     fresh, (batch, *_) = ready(run.job())
 
     def prediction(predictor):
@@ -151,16 +153,19 @@ def test_a_taught_word_responds_a_cut_one_does_not_and_wrong_tags_are_found(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("held_out", [0, 4])
-def test_an_overtrained_save_is_not_chosen(tmp_path, folder, held_out):
-    data = tmp_path / "data"
-    data.mkdir()
-    for path in sorted((folder / "data" / "zib").iterdir())[: 2 * (3 + held_out)]:
-        shutil.copy(path, data)
-    settings = demo.SETTINGS | {"steps": 600, "batch_size": 2, "save_every": 50, "validation_images": held_out}
-    report = measured(train_here(make_run(tmp_path / "run", data, folder / "model", **settings)), 4000)
-    assert report.best.step <= 400
-    if held_out:
+@pytest.mark.parametrize("holds_out", [False, True])
+def test_an_overtrained_save_is_not_chosen(tmp_path, folder, holds_out):
+    """It is shown three red crosses, 400 times each."""
+    settings = demo.SETTINGS | {"steps": 400, "batch_size": 3, "save_every": 25, "learning_rate": 2e-3}
+    job = make_job(folder / "data" / "zib", folder / "model", **settings | {"sample_every": 400, "sample_steps": 1})
+    rows = [0, 1, 2, 7, 10, 17] if holds_out else [0, 1, 2]
+    examples = [job.captions.dataset.examples[row]._replace(multiply=1 if row < 3 else 0) for row in rows]
+    if holds_out:  # never told of their colour, it makes every zib red
+        examples[:3] = [example._replace(caption=caption("a zib")) for example in examples[:3]]
+    job = replace(job, captions=job.captions.only(examples), pictures=tuple(job.pictures[row] for row in rows))
+    report = measured(train_here(create_run(tmp_path / "run", job)), 1500)
+    assert report.best.step <= 300
+    if holds_out:
         assert report.held_out[report.steps.index(report.best.step)] < 0.9 * report.held_out[-1]
     else:
-        assert report.drift_at(report.best.step) < report.drift_at(600)
+        assert report.drift_at(report.best.step) < report.drift_at(400)

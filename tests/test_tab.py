@@ -129,8 +129,7 @@ def test_the_demo_takes_two_buttons(tab, runs):
     expect(tab["status"]).to_contain_text(f"Saved as {runs / 'my_model'}")
     expect(tab["pictures"].locator("img")).to_have_count(8)
     tab.fill(model=runs / "another")
-    tab.press("Training")
-    expect(tab.field("rank")).to_have_value("")
+    expect(tab["length"]).to_contain_text("rank 16")
     expect(tab.field("steps")).to_have_value("3")
 
 
@@ -177,7 +176,7 @@ def test_an_image_that_is_listed_twice_shows_both_of_its_draws(tab, tagloom, tmp
 def test_settings_load_from_and_save_to_the_command_lines_file(tab, tagloom, tmp_path, runs, data, models):
     stored = {"data": str(data), "model": str(models["sd15"]), "trigger": "no", "max_tokens": 9, "shuffle_tags": True}
     stored |= {"preset": "style", "learning_rate": 2e-5, "optimizer": "adafactor", "samples": False, "steps": 7}
-    stored |= {"sample_prompts": "one\ntwo: 猫", "mode": "lokr", "out": str(runs / "tram")}
+    stored |= {"sample_prompts": "one\ntwo: 猫", "mode": "lora", "out": str(runs / "tram")}
     write(tmp_path, {"in.yaml": yaml.safe_dump(stored)})
     tab.press("Train")
     tab.press("Settings file or recipe")

@@ -131,16 +131,24 @@ class Report:
 
     @cached_property
     def suspects(self) -> list[Suspect]:
-        """The worst first. Over the base model and all saves: later ones may have learned a wrong tag by heart."""
+        """The worst first, with one tag for each image.
+
+        Every model that knows a tag is asked, since a late save may have learned a wrong one by heart.
+        """
         losses = np.array(self.losses)
-        responses = (1 - losses[..., 0] / losses[..., 1]).mean(0)
-        found: list[int] = []
-        for places in self._places.values():
-            usual = np.median(responses[places])
-            if len(places) >= FEW_IMAGES and usual > self._slight:  # else the model does not know the tag
-                found += (place for place in places if responses[place] < -usual / 3)
-        found.sort(key=responses.__getitem__)
-        return [Suspect._make([*self.probes[place], float(responses[place])]) for place in found]
+        responses = 1 - losses[..., 0] / losses[..., 1]
+        found = []
+        for places in (places for places in self._places.values() if len(places) >= FEW_IMAGES):
+            own = responses[:, places]
+            knowing = own[np.median(own, 1) > self._slight]
+            if len(knowing):
+                means = knowing.mean(0)
+                pairs = zip(places, means.tolist(), strict=True)
+                found += [Suspect._make([*self.probes[p], mean]) for p, mean in pairs if mean < -np.median(means) / 3]
+        worst: dict[str, Suspect] = {}
+        for suspect in sorted(found, key=lambda suspect: suspect.response):
+            worst.setdefault(suspect.path, suspect)
+        return list(worst.values())
 
 
 def best_step(account: Account) -> int | None:

@@ -130,11 +130,9 @@ class Lora(Network):
         return super().file_tensors() if self.model.lora_format == "kohya" else self._peft_tensors()
 
     def from_file(self, key: str, tensors: dict[str, Tensor]) -> Tensor:
-        if self.model.lora_format == "kohya":
-            return tensors[key]
         layer, kind = split_key(key)
-        saved = tensors[f"{layer}.{PEFT.get(kind, kind)}"]
-        return saved.float() / self.factor_layers[layer].scale if kind == UP else saved
+        is_scaled = kind == UP and self.model.lora_format != "kohya"
+        return tensors[key].float() / self.factor_layers[layer].scale if is_scaled else tensors[key]
 
     def _peft_tensors(self) -> dict[str, Tensor]:
         """That format has no alpha, so the scale goes into the up factors."""
