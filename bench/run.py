@@ -7,7 +7,20 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
-NAMES = ("ops", "step", "startup", "gpu", "memory", "captions", "scan", "plan", "ui", "interfaces", "shuffle")
+NAMES = (
+    "ops",
+    "step",
+    "startup",
+    "gpu",
+    "memory",
+    "captions",
+    "scan",
+    "plan",
+    "editing",
+    "ui",
+    "interfaces",
+    "shuffle",
+)
 
 
 def main() -> None:

@@ -68,6 +68,7 @@ def test_the_commands_run(tagloom, folder, page):
             path.rename(f"{name}.safetensors")
     for command in commands(page):
         small = ["--steps", 2, "--resolution", 128] if command[0] == "train" else []
+        small += ["--passes", 100] if command[0] == "report" else []
         assert (result := tagloom(*command, *small)).code == 0, (command, result.err)
 
 

@@ -34,7 +34,7 @@ class ReportPanel:
             form.add("stop_measuring", gr.Button, "Cancel", interactive=False)
         form.add("measuring", gr.HTML)
         label = "Probably mislabelled. Click one to edit its caption."
-        form.add("suspects", gr.Gallery, label=label, columns=4, allow_preview=False, visible=False)
+        form.add("suspects", gr.Gallery, label=label, columns=6, allow_preview=False, visible=False)
         form.add("suspected", gr.State, [])
         form.add("learned", gr.HTML)
         with gr.Accordion("How much is measured", open=False):
