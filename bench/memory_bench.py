@@ -20,7 +20,7 @@ from tagloom.engine.training.placement.placement import Placement
 from tagloom.engine.training.placement.plan import OTHERS, fit_to_card
 
 _GIB = 2**30
-_FAMILIES = ("sdxl", "anima", "flux")
+_FAMILIES = ("sdxl", "anima", "flux", "z_image", "flux2", "krea2")
 _CARDS = (8, 12, 16, 24)
 _IMAGE = Workload(1024, 1024)
 

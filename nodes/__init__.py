@@ -36,4 +36,5 @@ _NODES = {
 }
 NODE_DISPLAY_NAME_MAPPINGS = {"Tagloom" + name.replace(" ", ""): name for name in _NODES}
 NODE_CLASS_MAPPINGS = {node_id: _NODES[name] for node_id, name in NODE_DISPLAY_NAME_MAPPINGS.items()}
+NODE_DISPLAY_NAME_MAPPINGS["TagloomFLUXandAnimaSettings"] = "Model Part Settings"  # it serves more families than its ID
 PromptServer.instance.add_on_prompt_handler(wiring.note_tokenizers)

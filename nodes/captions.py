@@ -78,7 +78,7 @@ class TokenTruncate(StepNode):
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Inputs]:
         inputs = super().INPUT_TYPES()
-        tooltip = "SD takes up to 75, or 150, 225 or 300. 0 stands for 75, or for all that FLUX and Anima read."
+        tooltip = "SD takes up to 75, or 150, 225 or 300. 0 stands for 75, or for all that a newer model reads."
         inputs["optional"]["max_tokens"][1]["tooltip"] = tooltip
         return inputs
 

@@ -67,7 +67,7 @@ class LoraSettingsNode(SettingsNode):
 
 
 class FlowSettingsNode(SettingsNode):
-    DESCRIPTION = "The text encoder and VAE files of a FLUX or Anima model, 8-bit weights and timesteps."
+    DESCRIPTION = "Other text encoder and VAE files than Train Step would pick, 8-bit weights and timesteps."
     NAMES = "text_encoder_file clip_file vae_file base_8bit timestep_sampling timestep_shift sigmoid_scale"
     FILES: ClassVar = {"text_encoder_file": "text_encoders", "clip_file": "text_encoders", "vae_file": "vae"}
 

@@ -5,7 +5,9 @@ from typing import Any
 import folder_paths
 from comfy import sd, utils
 
+from ..engine.errors import TagloomError
 from ..engine.families.checkpoint import Checkpoint
+from ..engine.families.part import VISION_TOWER
 from ..engine.families.table import family_of
 from ..engine.runs.run import Run
 from ..engine.runs.state import State
@@ -105,7 +107,9 @@ def _load_vae(checkpoint: Checkpoint) -> Any:
 
 def _load_clip(checkpoint: Checkpoint) -> Any:
     encoders = [_text_encoder(checkpoint, part) for part in checkpoint.places if part.startswith("text_encoder")]
-    kind = sd.CLIPType[family_of(checkpoint).host_clip_type]
+    family = family_of(checkpoint)
+    if not (kind := getattr(sd.CLIPType, family.host_clip_type, None)):
+        raise TagloomError(f"This ComfyUI cannot draw with {family.title}", "Update it.")
     embeddings = folder_paths.get_folder_paths("embeddings")
     return sd.load_text_encoder_state_dicts(encoders, embedding_directory=embeddings, clip_type=kind)
 
@@ -116,8 +120,11 @@ def _text_encoder(checkpoint: Checkpoint, part: str) -> dict[str, Any]:
     own_prefix = family_of(checkpoint).parts(checkpoint)[part].host_prefix
     tensors, metadata = utils.load_torch_file(file, safe_load=True, return_metadata=True)
     if hasattr(utils, "convert_old_quants"):  # hosts without it read the older scales as they are
-        outer_prefix = prefix.removesuffix(own_prefix)
+        outer_prefix = prefix.removesuffix("language_model.").removesuffix(own_prefix)
         tensors, _ = utils.convert_old_quants(tensors, outer_prefix, metadata=metadata)
         # Again, since metadata on one part of a file makes it skip the older scales of another.
         tensors, _ = utils.convert_old_quants(tensors, outer_prefix, metadata={})
-    return {own_prefix + usual_key(key): tensor for key, tensor in within(tensors, prefix).items()}
+    own = within(tensors, prefix)
+    if family_of(checkpoint).parts(checkpoint)[part].sees:  # the host knows it by its vision tower
+        own |= {key[key.index(VISION_TOWER) :]: tensor for key, tensor in tensors.items() if VISION_TOWER in key}
+    return {own_prefix + usual_key(key): tensor for key, tensor in own.items()}

@@ -12,6 +12,7 @@ import folder_paths
 from comfy import model_management
 from comfy_execution.graph import ExecutionBlocker
 
+from ..engine.checkpoints.matching import with_matching_parts
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.images.loading import load_pixels
 from ..engine.errors import TagloomError
@@ -35,9 +36,9 @@ from .caching import count_losses, rely_on
 from .display import Meter, View, free_gpu, served, showing
 from .images import to_tensor
 from .inputs import CAPTIONS_INPUT, NODE_ID, STATE, TRAIN_SETTINGS, Inputs, Node, widget
-from .wiring import MODEL_FOLDERS, checkpoint_path
+from .wiring import MODEL_FOLDERS, checkpoint_path, part_paths
 
-_RECOUNTED = "This model counts T5 tokens, unlike the previews. Give it a Token Truncate with the tokenizer t5."
+_RECOUNTED = "This model counts other tokens than the previews. Give it a Token Truncate with the tokenizer {}."
 _MOST_SAMPLES = 32
 _NOT_HANDED_ON = {"preset": "none", "not_honoured": None, "accept_recipe": False}
 _ACTIONS = ("train", "plan", "doctor")
@@ -110,7 +111,7 @@ class TrainStep(Node):
         wanted = with_samples(
             TrainSettings.pick(overlaid(earlier, settings or {}, own, {"model": checkpoint_path(checkpoint)}))
         )
-        job = plan_job(captions, wanted, state, meter.checking)
+        job = plan_job(captions, with_matching_parts(wanted, part_paths()), state, meter.checking)
         if action == "plan":
             free_gpu()
             return _only_showing(describe_plan(job))
@@ -122,7 +123,7 @@ class TrainStep(Node):
         rely_on(node_id, delivered, run.save_of(step), run.state_at(step).folder)
         account = Account.read(run)
         is_recounted = captions.counted_by().recipe.limit.counter != job.checkpoint.tokenizer
-        recounted = [_RECOUNTED] if is_recounted else []
+        recounted = [_RECOUNTED.format(job.checkpoint.tokenizer)] if is_recounted else []
         notes = [job.describe_length(), *recounted, *account.describe_best(), *account.progress.notes]
         return showing(
             (run.state_at(step), str(delivered), *_pictures(account, step)),

@@ -21,6 +21,12 @@ def checkpoint_path(name: str) -> str:
     return listed or folder_paths.get_full_path_or_raise(MODEL_FOLDERS[1], name)
 
 
+def part_paths() -> list[str]:
+    """Of the host's text encoders and VAEs."""
+    listed = ((kind, name) for kind in ("text_encoders", "vae") for name in folder_paths.get_filename_list(kind))
+    return [path for kind, name in listed if (path := folder_paths.get_full_path(kind, name))]
+
+
 def note_tokenizers(request: dict[str, Any]) -> dict[str, Any]:
     """Captions that lead to models of both kinds, or to none, are counted as for SD."""
     graph = request.get("prompt", {})

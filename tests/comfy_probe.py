@@ -1,7 +1,11 @@
-"""A node for the tests alone. It writes down what the host makes of an image, a prompt and a timestep."""
+"""Nodes for the tests alone. Probe writes down what the host makes of an image, a prompt and a timestep."""
+
+import json
+from functools import partial
 
 import torch
-from comfy import sample, samplers
+from comfy import model_detection, sample, samplers
+from comfy.text_encoders import llama
 from safetensors.torch import load_file, save_file
 
 
@@ -36,9 +40,35 @@ class Probe:
         scaled = model.model.process_latent_in
         # Anima's VAE makes a film of one frame.
         results = {name: scaled(t).squeeze(2) for name, t in (("latents", latents), ("denoised", denoised))}
-        results |= read | {"states": text[0][0], "pooled": text[0][1]["pooled_output"]}
+        results |= read | {"states": text[0][0], "pooled": text[0][1].get("pooled_output")}
         save_file({name: t.float().contiguous().clone() for name, t in results.items() if t is not None}, found)
         return ()
 
 
-NODE_CLASS_MAPPINGS = {"Probe": Probe}
+class Layout:
+    """The names and shapes of the network that the host builds for a file with these."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"shapes": ("STRING", {})}}
+
+    def run(self, shapes):
+        with torch.device("meta"):
+            weights = {key: torch.empty(shape) for key, shape in json.loads(shapes).items()}
+        model = model_detection.model_config_from_unet(weights, "").get_model(weights, device=torch.device("meta"))
+        return {"ui": {"shapes": [{key: list(t.shape) for key, t in model.diffusion_model.state_dict().items()}]}}
+
+
+# The host knows an encoder by its width, and fixes its other sizes. These are narrowed, to fit a small machine.
+if hasattr(llama, "Qwen3VL_4BConfig"):
+    from comfy.text_encoders import qwen3vl
+
+    NARROW = {"intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    llama.Qwen3_4BConfig = partial(llama.Qwen3_4BConfig, **NARROW)
+    qwen3vl.QWEN3VL_CONFIGS["qwen3vl_4b"] = partial(llama.Qwen3VL_4BConfig, **NARROW)
+    tower = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "deepstack_visual_indexes": [0], "num_heads": 1}
+    qwen3vl.QWEN3VL_VISION["qwen3vl_4b"] = tower
+
+NODE_CLASS_MAPPINGS = {"Probe": Probe, "Layout": Layout}

@@ -1,4 +1,4 @@
-"""FLUX and Anima as the separate files that ComfyUI's users have."""
+"""The transformers as the separate files that ComfyUI's users have."""
 
 import diffusers
 import torch
@@ -9,7 +9,9 @@ from safetensors.torch import load_file, save_file
 def original_vae(family, folder):
     """The original's names come from diffusers' converter, which is asked what it makes of each candidate."""
     stored = load_file(folder / "vae" / "diffusion_pytorch_model.safetensors")
-    if family == "flux":
+    if family == "flux2":  # ComfyUI's file has diffusers' names
+        return stored
+    if family in ("flux", "z_image"):
         model = loaded(folder)
         return {
             model.place("vae", n).key: t[..., None, None] if ".to_" in n and t.dim() == 2 else t
@@ -38,7 +40,7 @@ def separate_files(family, folder, target):
     )
     model.export(paths["model"], weights_of(model), {})
     save_file(original_vae(family, folder), paths["vae_file"])
-    if family == "anima":
+    if family != "flux":
         qwen = load_file(folder / "text_encoder" / "model.safetensors")
         save_file(
             {"model." + key.removeprefix("model."): tensor for key, tensor in qwen.items()}, paths["text_encoder_file"]
@@ -63,7 +65,7 @@ def kohya_lora(model_file, rank=2, alpha=1.0):
     merged = {key: tensor.float() for key, tensor in load_file(model_file).items()}
     lora = {}
     for key, weight in merged.items():
-        if weight.dim() != 2 or "llm_adapter" in key:
+        if weight.dim() != 2 or "llm_adapter" in key or not key.endswith(".weight"):
             continue
         name = "lora_unet_" + key.removeprefix("net.").removesuffix(".weight").replace(".", "_")
         down = torch.randn(rank, weight.shape[1], generator=generator) / weight.shape[1] ** 0.5

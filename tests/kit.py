@@ -9,7 +9,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import numpy as np
 import pytest
@@ -23,6 +23,7 @@ from tagloom.engine.captions.recipe import Recipe
 from tagloom.engine.checkpoints.finder import find_checkpoint
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.dataset.dataset import Dataset, Example
+from tagloom.engine.families.checkpoint import Checkpoint
 from tagloom.engine.families.table import FAMILIES, open_model
 from tagloom.engine.runs.events import EventWriter
 from tagloom.engine.runs.setup import create_run, plan_job
@@ -232,3 +233,26 @@ def adapter_on(network, **settings):
         lora_targets=lambda *_: {"name": (network, "layer")},
     )
     return make_adapter(model, complete(TrainSettings(**settings), 64, None), seed=0)
+
+
+def shake(folder):
+    """Some weights start at 0 or 1, where a mistake in using them would not show."""
+    torch.manual_seed(0)
+    for path in (*folder.glob("transformer/*.safetensors"), *folder.glob("vae/*.safetensors")):
+        tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+        for name, tensor in tensors.items():
+            is_constant = tensor.is_floating_point() and (tensor == tensor.flatten()[0]).all()
+            if is_constant and (path.parent.name != "vae" or name.startswith("bn.")):
+                tensor += 0.5 * torch.rand(tensor.shape)
+        save_file(tensors, path, {"format": "pt"})
+
+
+def original_shapes(family, configs):
+    """A model without weights, and the meta tensors of the file that it exports."""
+    model = open_model(Checkpoint("", "", family, 0, 0, configs), TrainSettings())
+    with (
+        patch("tagloom.engine.families.flow.model.save_file") as saving,
+        patch.object(torch.Tensor, "to", lambda tensor, *_: tensor),
+    ):
+        model.export(None, weights_of(model), {})
+    return model, saving.call_args.args[0]

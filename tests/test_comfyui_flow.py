@@ -1,5 +1,6 @@
-"""FLUX.1 and Anima, trained through the nodes from separate files, against ComfyUI's own implementations."""
+"""The transformers, trained through the nodes from separate files, against ComfyUI's own implementations."""
 
+import json
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
@@ -8,19 +9,29 @@ import pytest
 import torch
 from comfy_host import HOST, NEEDS_HOST, chain
 from flow_files import separate_files
-from kit import blank_configs, gap, write, write_blank_model
+from kit import blank_configs, gap, original_shapes, shake, write, write_blank_model
 from safetensors.torch import load_file, save_file
+from torch.nn import functional
 
 from tagloom.engine.training.starting import load
+from tagloom.engine.weights.spellings import usual_key
 
 pytestmark = NEEDS_HOST
 EACH_ADAPTER = pytest.mark.parametrize("adapter", ["lora", "dora", "lokr", "loha"])
 SIGMA = 0.625
+NEEDS_KREA = pytest.mark.skipif(not Path(HOST or "", "comfy", "ldm", "krea2").is_dir(), reason="needs a newer ComfyUI")
+NARROW = {  # as far as the host lets them be
+    "z_image": {"n_layers": 1},
+    "flux2": {"num_layers": 1, "num_single_layers": 1, "num_attention_heads": 2},
+    "krea2": {"num_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 768},
+}
 FOLDERS = {"model": "diffusion_models", "vae_file": "vae"}
 
 
 def host_files(comfy, folder, family, configs):
     write_blank_model(folder / family, family, configs, torch.bfloat16)
+    if family in NARROW:
+        shake(folder / family)
     files = separate_files(family, folder / family, folder)
     shutil.rmtree(folder / family)
     return {
@@ -45,6 +56,8 @@ def trained_graph(comfy, folder, family, files, caption, adapter):
     graph["dora"] = ("TagloomLoRASettings", {"dora": adapter == "dora", "settings": ["layers", 0]})
     graph["layers"] = ("TagloomNetworkSettings", {"layers": "all" if adapter == "lokr" else "usual"})
     graph["parts"][1]["settings"] = ["dora", 0]
+    if family in NARROW:  # Train Step finds them
+        graph["samples"][1]["settings"] = ["dora", 0]
     comfy.forget()
     comfy.run(graph)
     return graph
@@ -76,6 +89,11 @@ def assert_agree(trainer, given, text, host, plain):
     with trainer.predictor.evaluating():
         autoencoder = trainer.predictor.model.load_autoencoder(torch.device("cpu"))
         latents, _ = autoencoder.encode(given["pixels"].permute(0, 3, 1, 2) * 2 - 1)
+        if latents.shape[1] == 32:  # the host holds FLUX.2's in patches
+            given = given | {"noise": functional.pixel_shuffle(given["noise"], 2)}
+            host, plain = (
+                {k: functional.pixel_shuffle(own[k], 2) for k in ("latents", "denoised")} for own in (host, plain)
+            )
         noisy = host["latents"].lerp(given["noise"], SIGMA)
         ours = trainer.predictor.predict(noisy, given["sigma"][None], text, None)
     assert gap(latents, host["latents"]) < 1e-3
@@ -117,4 +135,41 @@ def test_the_host_takes_every_key_of_an_anima_lora_and_predicts_the_same_from_a_
     with trainer.predictor.evaluating():
         text = trainer.predictor.encode(trainer.predictor.model.tokenize(job.captions.preview(), torch.zeros(1)))
     assert gap(text["states"], host["read"]) < 1e-3
+    assert_agree(trainer, given, text, host, plain)
+
+
+@pytest.mark.comfyui
+@NEEDS_KREA
+@pytest.mark.parametrize("family", NARROW)
+def test_the_host_builds_the_network_of_a_real_size_file(comfy, family):
+    _, stored = original_shapes(family, blank_configs(family, tiny=False))
+    shapes = {key: list(tensor.shape) for key, tensor in stored.items()}
+    (found,) = comfy.run({"layout": ("Layout", {"shapes": json.dumps(shapes)})})["layout"]["shapes"]
+    assert {usual_key(key): shape for key, shape in found.items()} == shapes
+
+
+@pytest.mark.comfyui
+@NEEDS_KREA
+@pytest.mark.parametrize("adapter", ["lora", "lokr"])
+@pytest.mark.parametrize("family", NARROW)
+def test_the_host_takes_every_key_and_predicts_the_same_from_a_caption(comfy, tmp_path, family, adapter):
+    caption = "a photo of a tram, ^_^ Café 猫"
+    configs = blank_configs(family, tiny=False)
+    configs["transformer"] |= NARROW[family]
+    configs["text_encoder"] |= {"intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    for kind in ("diffusion_models", "text_encoders", "vae"):
+        for path in (comfy.base / "models" / kind).iterdir():
+            path.unlink()
+    files = host_files(comfy, tmp_path, family, configs)
+    for name, usual in (("text_encoder_file", "qwen_4b"), ("vae_file", "qwen_image" if family == "krea2" else "ae")):
+        files[name].rename(files[name].with_stem(usual))
+    graph = trained_graph(comfy, tmp_path, family, {"model": files["model"]}, caption, adapter)
+    given = drawn_inputs() | ({"noise": torch.randn(1, 128, 2, 3)} if family == "flux2" else {})
+    save_file(given, tmp_path / "given")
+    plain, host = (probed(comfy, tmp_path, graph, strength, caption) for strength in (0, 1))
+    job = (run := comfy.run_named(f"{family}{adapter}")).job()
+    trainer = load(job, run.latest_state(), Mock())[0]
+    with trainer.predictor.evaluating():
+        text = trainer.predictor.encode(trainer.predictor.model.tokenize(job.captions.preview(), torch.zeros(1)))
+    assert gap(text["states"][text["mask"]] if "mask" in text else text["states"][0], host["read"][0]) < 1e-3
     assert_agree(trainer, given, text, host, plain)

@@ -85,7 +85,7 @@ def test_captions_of_one_to_three_chunks_replay_as_they_train_eagerly(tmp_path, 
 
 
 @pytest.mark.parametrize("options", [{}, {"base_8bit": True}, {"mode": "full"}], ids=str)
-@pytest.mark.parametrize("family", ["flux", "anima"])
+@pytest.mark.parametrize("family", ["flux", "anima", "z_image", "flux2", "krea2"])
 def test_transformers_train_on_the_card_as_on_the_cpu(tmp_path, data, family, options):
     write_blank_model(tmp_path / "model", family, blank_configs(family, tiny=True))
     settings = {"resolution": 128, "steps": 12, "samples": True, "sample_steps": 2} | options
@@ -98,7 +98,7 @@ def test_transformers_train_on_the_card_as_on_the_cpu(tmp_path, data, family, op
 
 
 @pytest.mark.parametrize("options", [{}, {"blocks_to_swap": 1000}, {"int8_products": True}], ids=str)
-@pytest.mark.parametrize("family", ["sdxl", "flux", "anima"])
+@pytest.mark.parametrize("family", ["sdxl", "flux", "anima", "z_image", "flux2", "krea2"])
 def test_no_fast_way_fails_on_the_card(tmp_path, data, family, options):
     write_blank_model(tmp_path / "model", family, blank_configs(family, tiny=True))
     settings = {"resolution": 128, "steps": 12, "device": "cuda"}

@@ -101,6 +101,8 @@ def cases():
     for family in ("sd15", "sdxl", "flux", "anima"):
         for adapter in ADAPTERS:
             yield pytest.param(family, adapter, marks=[NEEDS_ANIMA] if family == "anima" else [])
+    for family, adapter in product(("z_image", "flux2", "krea2"), ("lora", "loha")):
+        yield pytest.param(family, adapter, marks=NEEDS_ANIMA)
 
 
 @pytest.mark.parametrize(("family", "adapter"), list(cases()))

@@ -22,10 +22,10 @@ from kit import (
     loss_of,
     make_job,
     make_run,
+    original_shapes,
     ready,
     same_tensors,
     train_here,
-    weights_of,
     write_blank_model,
 )
 from safetensors.torch import load_file, save_file
@@ -34,8 +34,7 @@ from torch.nn import functional
 from tagloom.engine.captions.tokenizer import qwen_tokenizer, qwen_vocabulary
 from tagloom.engine.checkpoints.finder import find_checkpoint
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.families.checkpoint import Checkpoint
-from tagloom.engine.families.table import family_of, open_model
+from tagloom.engine.families.table import family_of
 from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.settings.prompts import SamplePrompt
@@ -269,15 +268,11 @@ def test_separate_files_are_the_same_model_as_the_folder(tmp_path, data, folders
 
 
 @pytest.mark.parametrize(("family", "billions"), [("flux", 11.9), pytest.param("anima", 1.96, marks=NEEDS_ANIMA)])
-def test_real_size_names_and_shapes_convert_back(tmp_path, monkeypatch, family, billions):
+def test_real_size_names_and_shapes_convert_back(tmp_path, family, billions):
     from diffusers.loaders import single_file_utils as convert
 
-    model = open_model(Checkpoint("", "", family, 0, 0, configs := blank_configs(family, tiny=False)), TrainSettings())
+    model, stored = original_shapes(family, configs := blank_configs(family, tiny=False))
     assert round(sum(weight.numel() for weight in model.denoiser.parameters()) / 1e9, 2) == billions
-    stored = {}
-    monkeypatch.setattr("tagloom.engine.families.flow.model.save_file", lambda tensors, *_: stored.update(tensors))
-    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_: tensor)
-    model.export(None, weights_of(model), {})
     found = family_of(model.checkpoint).describe_file(
         tmp_path, {key: list(tensor.shape) for key, tensor in stored.items()}, {}
     )

@@ -44,7 +44,7 @@ INPUTS = {
     "masked_loss flip_p settings",
     "Sample Settings": "samples sample_prompts sample_negative sample_every sample_steps sample_cfg validation_images "
     "tensorboard sample_every_epochs sampler settings",
-    "FLUX and Anima Settings": "text_encoder_file clip_file vae_file base_8bit timestep_sampling timestep_shift "
+    "Model Part Settings": "text_encoder_file clip_file vae_file base_8bit timestep_sampling timestep_shift "
     "sigmoid_scale settings",
     "Schedule Settings": "warmup_share schedule_floor schedule_cycles schedule_power text_encoder_steps "
     "text_encoder_epochs settings",
@@ -101,9 +101,8 @@ def test_every_node_has_tooltips_and_a_help_page(nodes):
         assert node.DESCRIPTION
         assert all(options["tooltip"] for _, options in inputs(node).values())
         assert len(node.OUTPUT_TOOLTIPS) == len(node.RETURN_TYPES)
-        assert (
-            (ROOT / "web" / "docs" / f"Tagloom{name.replace(' ', '')}.md").read_text("utf-8").startswith(f"# {name}\n")
-        )
+        node_id = next(key for key, kind in sys.modules["tagloom.nodes"].NODE_CLASS_MAPPINGS.items() if kind is node)
+        assert (ROOT / "web" / "docs" / f"{node_id}.md").read_text("utf-8").startswith(f"# {name}\n")
         assert "seed" not in inputs(node)  # the page would change it with every queue
 
 
@@ -162,7 +161,7 @@ def test_either_node_gives_the_vae_and_the_other_does_not_take_it_back(nodes):
     sys.modules["tagloom.nodes.settings"].folder_paths.get_full_path_or_raise.side_effect = lambda *names: "/".join(
         names
     )
-    for first, second in permutations(["Train Settings", "FLUX and Anima Settings"]):
+    for first, second in permutations(["Train Settings", "Model Part Settings"]):
         (settings,) = run(nodes[first], vae_file="ae.safetensors")
         assert run(nodes[second], settings=settings)[0]["vae_file"] == "vae/ae.safetensors"
 

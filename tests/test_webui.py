@@ -170,7 +170,7 @@ class TestOnLoopback:
     def test_flux_trains_from_the_hosts_separate_files(self, tab, base, data):
         tab.load(data, "12 images at")
         tab.press("Train")
-        for group in ("Training", "Samples and validation", "FLUX and Anima"):
+        for group in ("Training", "Samples and validation", "Model parts and timesteps"):
             tab.press(group)
         for name, file in FLUX_FILES.items():
             tab.choose(name, Path(file).name)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..engine.captions.recipe import Recipe
 from ..engine.checkpoints.finder import peek_checkpoint
+from ..engine.checkpoints.matching import with_matching_parts
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.checks.check import Check
 from ..engine.dataset.dataset import Dataset
@@ -127,7 +128,7 @@ class Library:
 
     def job(self, values: Values, counter: Counter | None = None) -> Job:
         """From the files as they are now."""
-        settings = self.settings(values)
+        settings = with_matching_parts(self.settings(values), self.host.part_files().values())
         self.forget(pictures=False)
         return plan_job(CaptionSet.from_settings(values, self._read), settings, counter=counter)
 

@@ -104,6 +104,8 @@ class Draft:
             ends_list = stopped.copy()
             ends_list[:, :-1] &= ~stopped[:, 1:]
             followed = np.where(ends_list | (self.kinds == Kind.SENTENCE), last, followed)
+        self.lexicon.mark_leading(last)
+        self.lexicon.mark_leading(followed)
         return last, followed
 
     def entries(self) -> Ints:
@@ -111,6 +113,10 @@ class Draft:
         entries, followed = self.forms()
         np.copyto(entries[:, :-1], followed[:, :-1], where=self.present[:, 1:])
         return entries
+
+    def placed_lengths(self) -> Ints:
+        entries = self.entries()  # first, since it may grow the lexicon's tables
+        return self.lexicon.lengths.take(entries)
 
     def lengths(self) -> tuple[Ints, Ints]:
         """Each piece's tokens in both its forms."""

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .caption import with_full_stop
-from .tokenizer import COMMA, TOKENIZERS
+from .tokenizer import COMMA, KEEPS_SPACES, TOKENIZERS
 
 Ints = NDArray[np.int64]
 BARE = 0
 JOINED = 1
+_LEADING = "\0"  # marks the key of a piece that opens its caption
 
 
 class Lexicon:
@@ -43,9 +44,20 @@ class Lexicon:
         distinct, places = np.unique(pieces, return_inverse=True)
         return self.numbers(map(with_full_stop, self.texts[distinct]))[places]
 
-    def _add(self, texts: list[str]) -> None:
+    def mark_leading(self, entries: Ints) -> None:
+        """Gives the first column the entries of its pieces with no space before them."""
+        if self.tokenizer in KEEPS_SPACES:
+            pieces, forms = np.divmod(entries[:, 0], 2)
+            distinct, places = np.unique(pieces, return_inverse=True)
+            entries[:, 0] = 2 * self.numbers(text and _LEADING + text for text in self.texts[distinct])[places] + forms
+
+    def _add(self, keys: list[str]) -> None:
         count = len(self._numbers)
-        ids = [form for text in texts for form in _forms(text, self.tokenizer)]
+        texts = [key.removeprefix(_LEADING) for key in keys]
+        spaced = texts
+        if self.tokenizer in KEEPS_SPACES:
+            spaced = [text if key != text else f" {text}" for key, text in zip(keys, texts, strict=True)]
+        ids = [form for text in spaced for form in _forms(text, self.tokenizer)]
         lengths = np.fromiter(map(len, ids), np.int64)
         self.texts = _extend(self.texts, count, texts)
         self.characters = _extend(self.characters, count, [len(text) for text in texts])
@@ -53,7 +65,7 @@ class Lexicon:
         self.starts = _extend(self.starts, 2 * count, self._token_count + np.cumsum(lengths) - lengths)
         self.tokens = _extend(self.tokens, self._token_count, np.fromiter(chain.from_iterable(ids), np.int32))
         self._token_count += int(lengths.sum())
-        self._numbers.update(zip(texts, range(count, count + len(texts)), strict=True))
+        self._numbers.update(zip(keys, range(count, count + len(texts)), strict=True))
 
 
 @lru_cache(maxsize=1 << 15)

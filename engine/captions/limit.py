@@ -40,7 +40,7 @@ class Limit(LimitSettings):
         draft.over_length &= (draft.statuses == within_length).all(axis=1)
 
     def counts(self, draft: Draft) -> Ints:
-        lengths = draft.lexicon.lengths.take(draft.entries()) * draft.present
+        lengths = draft.placed_lengths() * draft.present
         return np.minimum(lengths.sum(axis=1), self.room)
 
     def tokens(self, draft: Draft) -> NDArray[np.int32]:
@@ -67,7 +67,7 @@ class Limit(LimitSettings):
         present = draft.present
         bare, joined = draft.lengths()
         moving = (draft.roles == Role.SHUFFLED) & present
-        lengths = draft.lexicon.lengths.take(draft.entries()) * present
+        lengths = draft.placed_lengths() * present
         # Any shuffled tag may come to stand last, and some lose no token with their comma.
         ending = moving & (np.cumsum(present, axis=1) == present.sum(axis=1, keepdims=True))
         least_saved = np.where(moving, joined - bare, 1).min(axis=1, keepdims=True)

@@ -73,7 +73,8 @@ def qwen_tokenizer() -> Tokenizer:
 
 
 # Those that captions are counted and cut with.
-TOKENIZERS = {"clip": clip_tokenizer, "t5": t5_tokenizer}
+TOKENIZERS = {"clip": clip_tokenizer, "t5": t5_tokenizer, "qwen": qwen_tokenizer}
+KEEPS_SPACES = ("qwen",)  # a word behind a space has other tokens than the same word at the start
 
 
 def hard_cut(text: str, limit: int, name: str) -> str:

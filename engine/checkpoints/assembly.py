@@ -17,7 +17,7 @@ def with_part_files(checkpoint: Checkpoint, settings: TrainSettings) -> Checkpoi
     for name, part in family.parts(checkpoint).items():
         given = getattr(settings, part.setting) if part.setting else None
         if given:
-            checkpoint = _with_file(checkpoint, name, part, typed_path(given))
+            checkpoint = with_part_file(checkpoint, name, part, typed_path(given))
         elif name not in checkpoint.configs:
             check_readable(family.weights(checkpoint, name).values())  # it may be there, and packed beyond recognition
             model = checkpoint.pickle or checkpoint.path
@@ -27,7 +27,7 @@ def with_part_files(checkpoint: Checkpoint, settings: TrainSettings) -> Checkpoi
     return checkpoint
 
 
-def _with_file(checkpoint: Checkpoint, name: str, part: Part, path: Path) -> Checkpoint:
+def with_part_file(checkpoint: Checkpoint, name: str, part: Part, path: Path) -> Checkpoint:
     if not path.is_file():
         raise TagloomError("no such file", f"Set {part.setting} to a .safetensors file.", path)
     weights = list_weights(path)

@@ -22,7 +22,7 @@ _REPLACEABLE = ("text_encoders.", "vae.", "first_stage_model.")  # a setting may
 # A piece of a key, for models that are easily taken for one of ours.
 _OTHER_MODELS = {
     "distilled_guidance_layer.": "Chroma",
-    "double_stream_modulation_img.": "FLUX.2",
+    "cap_embedder.": "Lumina 2",
     "joint_blocks.": "Stable Diffusion 3",
     "controlnet_": "a ControlNet",
     "input_hint_block.": "a ControlNet",
@@ -40,7 +40,8 @@ def find_checkpoint(model: str | None) -> Checkpoint:
         return _file(path)
     if not _is_hub_name(model):
         raise TagloomError(f"{path}: no such model. {_wanted()}")
-    _folder_family(download_configs(model))  # it may refuse the model before its weights are fetched
+    if family := _folder_family(configs := download_configs(model)):  # either may refuse before weights are fetched
+        family.refuse_distilled(model, configs)
     return _folder(download_model(model), model)
 
 

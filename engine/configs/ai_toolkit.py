@@ -26,6 +26,7 @@ _NO_EFFECT = """
     network.conv_alpha
 """
 _FAMILIES = {"sd1": "sd15", "sd15": "sd15", "sd2": "sd2", "sdxl": "sdxl", "flux": "flux", "anima": "anima"}
+_FAMILIES |= {"zimage": "z_image", "flux2_klein_4b": "flux2", "flux2_klein_9b": "flux2", "krea2": "krea2"}
 _SCHEDULES = {name: name for name in ("constant", "cosine")}
 _DATASET_KEYS = (
     *(

@@ -41,7 +41,10 @@ def from_metadata(recipe: Translation) -> None:
     if str(source.get("text_encoder_lr")).startswith("["):
         source["text_encoder_lr"] = _parsed(source["text_encoder_lr"]) or None
     version = str(source.get("base_model_version"))
-    recipe.family = next((family for family in ("sdxl", "flux", "anima") if version.startswith(family)), "sd15")
+    recipe.family = next(
+        (family for family in ("sdxl", "flux2", "flux", "anima", "z_image", "krea2") if version.startswith(family)),
+        "sd15",
+    )
     recipe.ignore(_NO_EFFECT)
 
 

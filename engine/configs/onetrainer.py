@@ -38,6 +38,9 @@ _FAMILIES = {
     "stable_diffusion_xl_10_base": "sdxl",
     "flux_dev_1": "flux",
     "anima": "anima",
+    "z_image": "z_image",
+    "flux_2": "flux2",
+    "krea_2": "krea2",
 }
 _SCHEDULES = {
     **{name: name for name in ("constant", "linear", "cosine", "rex")},
@@ -46,7 +49,14 @@ _SCHEDULES = {
     "cosine_with_hard_restarts": "cosine_with_restarts",
 }
 _LAYER_PRESETS = {
-    "attn-mlp": {"flux": "attn, ff.net, proj_mlp", "anima": "attn1, attn2, ff", "": "attentions"},
+    "attn-mlp": {
+        "flux": "attn, ff.net, proj_mlp",
+        "anima": "attn1, attn2, ff",
+        "z_image": "attention, feed_forward, not refiner",
+        "flux2": "attn, ff",
+        "krea2": "attn, ff",
+        "": "attentions",
+    },
     "attn-only": {"": "attn"},
     "blocks": {"": "transformer_block"},
 }
@@ -230,7 +240,7 @@ def _put_timesteps(recipe: Translation) -> None:
         recipe.put("sigmoid_scale", weight + 1, "noising_weight")
     if not recipe.is_on("dynamic_timestep_shifting"):
         recipe.copy("timestep_shift", "timestep_shift", 1)
-    elif recipe.family != "flux":
+    elif recipe.family not in ("flux", "flux2", "krea2"):
         recipe.refuse("dynamic_timestep_shifting")
 
 

@@ -52,6 +52,9 @@ class FamilySpec(ABC):
     def check_settings(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:  # noqa: B027
         """Refuses values that this model cannot train with, or would ignore."""
 
+    def refuse_distilled(self, name: str, path: Path) -> None:  # noqa: B027
+        """By the model's name, or by a folder's configs. The weights themselves do not tell."""
+
     def token_limit(self, checkpoint: Checkpoint) -> int:
         return TOKEN_LIMITS[self.tokenizer].most
 

@@ -7,8 +7,11 @@ from ..settings import TrainSettings
 from .anima.spec import AnimaSpec
 from .checkpoint import Checkpoint
 from .flux.spec import FluxSpec
+from .flux2.spec import Flux2Spec
+from .krea2.spec import Krea2Spec
 from .sd.spec import StableDiffusionSpec
 from .spec import FamilySpec
+from .z_image.spec import ZImageSpec
 
 _SPECS = (
     StableDiffusionSpec("sd15"),
@@ -16,6 +19,9 @@ _SPECS = (
     StableDiffusionSpec("sdxl"),
     FluxSpec(),
     AnimaSpec(),
+    ZImageSpec(),
+    Flux2Spec(),
+    Krea2Spec(),
 )
 FAMILIES: dict[str, FamilySpec] = {spec.name: spec for spec in _SPECS}
 DEFAULT_FAMILY = FAMILIES["sd15"]  # the demo's, and what is shown while no model is known

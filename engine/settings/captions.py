@@ -120,7 +120,7 @@ class LimitSettings(Group):
     balanced_order: bool = setting(False, "Let the tags of too long a caption take turns, so that each is soon seen.")
     tokenizer: str | None = setting(
         None,
-        "What counts tokens: clip for SD, t5 for FLUX and Anima. Default: the model's, or else clip.",
+        "What counts tokens: clip for SD, t5 for FLUX.1 and Anima, qwen for the rest. Default: the model's, or clip.",
         choices=TOKEN_LIMITS.keys(),
     )
 
@@ -138,6 +138,8 @@ class LimitSettings(Group):
         """The limit. It is checked only here, since a node may set it before the model is known."""
         room = self.max_tokens or self.chunk
         if room > self.chunk and (room % self.chunk or room > self.most):
+            if self.chunk == self.most:
+                raise TagloomError(f"max_tokens cannot be '{room}'. Use 1 to {self.most}.")
             raise TagloomError(f"max_tokens cannot be '{room}'. Use 1 to 75, or 150, 225 or 300, or the tokenizer t5.")
         return room
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from .optimizers import DEFAULT_OPTIMIZER
 from .training import TrainSettings
-from .training_groups import DEFAULT_INTERVAL, DEFAULT_STEPS
+from .training_groups import DEFAULT_CFG, DEFAULT_INTERVAL, DEFAULT_SAMPLE_STEPS, DEFAULT_STEPS
 
 DEFAULT_RANK = 16
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -49,6 +49,8 @@ def complete(settings: TrainSettings, resolution: int, presets: Presets | None) 
         "fused_backward": False,
         "train_text_encoder": False,
         "min_snr_gamma": 0,
+        "sample_steps": DEFAULT_SAMPLE_STEPS,
+        "sample_cfg": DEFAULT_CFG,
         "samples": bool(settings.sample_prompts or settings.sample_every or settings.sample_every_epochs),
     }
     if presets:

@@ -9,6 +9,8 @@ from .definition import Group, setting
 from .optimizers import OPTIMIZERS
 from .prompts import SamplePrompt, read_prompts
 
+DEFAULT_SAMPLE_STEPS = 20
+DEFAULT_CFG = 5.0
 DEFAULT_STEPS = 1000
 DEFAULT_INTERVAL = 250
 MAX_PROMPTS = 16
@@ -78,13 +80,15 @@ def _sides(name: str, text: str | None, counts: range, example: str) -> list[int
 
 @dataclass(frozen=True)
 class FlowSettings(Group):
-    text_encoder_file: str | None = setting(None, "For a model file without it: T5-XXL for FLUX, Qwen3 0.6B for Anima.")
-    clip_file: str | None = setting(None, "For a FLUX file without it: CLIP-L.")
+    text_encoder_file: str | None = setting(
+        None, "For a model file without one. The nodes and a webui look for it among their own."
+    )
+    clip_file: str | None = setting(None, "For a FLUX.1 file without it: CLIP-L.")
     timestep_sampling: str = setting(
         None, "sigmoid, the default, trains middling noise most.", choices=("sigmoid", "uniform")
     )
     timestep_shift: float | None = setting(
-        None, "Above 1, heavy noise is trained more. Default: 1 for Anima; for FLUX by size, 3.16 at 1024 px.", 0.1, 20
+        None, "Above 1, heavy noise is trained more. Default: the model's, about 3 at 1024 px; 1 for Anima.", 0.1, 20
     )
     sigmoid_scale: float = setting(1.0, "Above 1, very light and very heavy noise are trained more often.", 0.01, 20)
 
@@ -212,8 +216,10 @@ class SampleSettings(Group):
     )
     sample_negative: str | None = setting(None, "The samples' negative prompt. Default: the preset's, or none.")
     sample_every: int | None = setting(None, "Steps between samples. Default: as between states.", 1, 10**9)
-    sample_steps: int = setting(20, "Denoising steps for each sample.", 1, 200)
-    sample_cfg: float = setting(5.0, "The samples' guidance scale.", 1, 30)
+    sample_steps: int = setting(
+        None, f"Denoising steps for each sample. Default: the preset's, or {DEFAULT_SAMPLE_STEPS}.", 1, 200
+    )
+    sample_cfg: float = setting(None, f"The samples' guidance scale. Default: the preset's, or {DEFAULT_CFG:g}.", 1, 30)
     validation_images: int = setting(
         0, "Keep this many images out of training, and mark the save with the lowest loss on them.", 0, 10_000
     )
@@ -294,7 +300,7 @@ TRAIN_GROUPS = {
     "Layers, dropout and LoKr": NetworkSettings,
     "Optimizer": OptimizerSettings,
     "Loss": LossSettings,
-    "FLUX and Anima": FlowSettings,
+    "Model parts and timesteps": FlowSettings,
     "Samples and validation": SampleSettings,
     "Speed and memory": MachineSettings,
     "Saving": SaveSettings,

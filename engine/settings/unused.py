@@ -10,6 +10,7 @@ from . import SETTINGS
 from .adapters import ADAPTERS
 from .presets import DEFAULT_RANK
 from .training import TrainSettings
+from .training_groups import DEFAULT_CFG, DEFAULT_SAMPLE_STEPS
 
 
 class _Need(NamedTuple):
@@ -60,8 +61,13 @@ _NEEDS = (
     _Need(("cuda_graphs",), lambda s: s.device in ("auto", "cuda"), "the device cuda"),
     _Need(("shard",), lambda s: s.processes > 1, "processes above 1"),
 )
-# The first Train Settings node had no empty value for these, so saved workflows hold them whatever the mode.
-_AS_GOOD_AS_UNSET = {"rank": DEFAULT_RANK, "alpha": DEFAULT_RANK}
+# The first settings nodes had no empty value for these, so saved workflows hold them whatever else is set.
+_AS_GOOD_AS_UNSET = {
+    "rank": DEFAULT_RANK,
+    "alpha": DEFAULT_RANK,
+    "sample_steps": DEFAULT_SAMPLE_STEPS,
+    "sample_cfg": DEFAULT_CFG,
+}
 
 
 def refuse_unused(asked: TrainSettings, completed: TrainSettings, earlier: TrainSettings | None = None) -> None:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..errors import TagloomError
 from ..families.checkpoint import Config
+from ..families.flow.shifts import Shift, growing_shift
 from ..settings import TrainSettings
 
 Predict = Callable[[Tensor, Tensor], Tensor]  # from latents and a time
@@ -136,7 +137,7 @@ class Flow:
     def denoise(self, predict: Predict, noise: Tensor, steps: int) -> Iterator[Tensor]:
         latents = noise
         quantiles = torch.linspace(1, 0, steps + 1, device=noise.device)
-        for time, later in pairwise(_shifted(quantiles, self._schedule["sampling_shift"], noise)):
+        for time, later in pairwise(_shifted(quantiles, self._schedule["sampling_shift"], noise, steps)):
             latents = latents + (later - time) * predict(latents, time)
             yield latents
 
@@ -145,9 +146,11 @@ def _perturbed(noise: Tensor, perturbation: Tensor | None) -> Tensor:
     return noise if perturbation is None else noise + perturbation
 
 
-def _shifted(quantiles: Tensor, shift: float | None, latents: Tensor) -> Tensor:
-    """Without `shift`, by FLUX's rule: its logarithm grows from 0.5 at 256 patches to 1.15 at 4096."""
-    shift = shift or math.exp(0.5 + 0.65 * (latents.shape[2:].numel() / 4 - 256) / 3840)
+def _shifted(quantiles: Tensor, shift: Shift | None, latents: Tensor, steps: int = 0) -> Tensor:
+    """Without `shift`, by FLUX's rule."""
+    shift = shift or growing_shift
+    if callable(shift):
+        shift = shift(latents.shape[2:].numel() // 4, steps)
     return shift * quantiles / (1 + (shift - 1) * quantiles)
 
 

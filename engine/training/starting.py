@@ -53,6 +53,10 @@ def load(job: Job, state: State | None, events: EventWriter) -> Loaded:
     placement, footprint = choose_placement(job, settings, model, hardware)
     placement = replace(placement, int8_layers=int8_layers)
     events.note(f"{job.checkpoint.family}, {model.schedule['prediction_type']}, on {hardware.describe()}.")
+    if parts := dict.fromkeys(
+        Path(file).name for file, _ in job.checkpoint.places.values() if file != job.checkpoint.path
+    ):
+        events.note(f"With {', '.join(parts)}.")
     for note in describe_placement(job, placement):
         events.note(note)
     predictor, blocks = load_predictor(model, settings, hardware, placement, seed)

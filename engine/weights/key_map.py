@@ -30,7 +30,8 @@ def in_original_layout(tensors: Mapping[str, Tensor], key_map: KeyMap) -> dict[s
     stacks: dict[str, dict[int, Tensor]] = {}
     for name, tensor in tensors.items():
         place = key_map(name)
-        stacks.setdefault(place.key, {})[place.start or 0] = turned(tensor.detach(), place).contiguous()
+        stored = tensor.detach().flatten() if place.flat else turned(tensor.detach(), place)
+        stacks.setdefault(place.key, {})[place.start or 0] = stored.contiguous()
     return {key: _stacked(stacks.pop(key)) for key in list(stacks)}
 
 

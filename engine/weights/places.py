@@ -11,6 +11,7 @@ class Place(NamedTuple):
     start: int | None = None  # its first row, where several are stacked under one key
     swapped: bool = False  # its two halves change places
     transposed: bool = False
+    flat: bool = False  # a table that is stored as one row
 
 
 KeyMap = Callable[[str], Place]  # from a tensor's name in the network

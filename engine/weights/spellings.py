@@ -17,6 +17,8 @@ _SPELLINGS = [
         (r"(\.mid\.attn_1)\.(?:to_v|value)\.", r"\1.v."),
         (r"(\.mid\.attn_1)\.(?:to_out\.0|to_out|proj_attn)\.", r"\1.proj_out."),
         (r"(\.mid\.attn_1)\.group_norm\.", r"\1.norm."),
+        # FLUX.2's own VAE holds these within its halves.
+        (r"(^|\.)(?:encoder|decoder)\.((?:post_)?quant_conv\.)", r"\1\2"),
         # A VAE of an early diffusers.
         (r"(\.mid_block\.attentions\.0)\.query\.", r"\1.to_q."),
         (r"(\.mid_block\.attentions\.0)\.key\.", r"\1.to_k."),

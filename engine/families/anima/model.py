@@ -1,24 +1,23 @@
 """Anima behind the family protocol."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...captions.draw import Draw
 from ...captions.limit import NO_TOKEN
 from ...captions.tokenizer import qwen_tokenizer
-from ...errors import TagloomError
 from ...settings import TrainSettings
 from ...settings.tokenizers import T5_TOKENS
-from ...weights.listing import Weights
 from ...weights.places import Place
-from ...weights.reading import read_weights
 from ..checkpoint import Checkpoint
 from ..flow.model import FlowModel
+from ..flow.spec import too_old_for
+from ..flow.t5_tokens import t5_and_second
 from ..model import Conditioning
 from ..parts.autoencoders import VideoVae
 from ..parts.layers import QKV, Compiler
@@ -27,13 +26,9 @@ from .keys import anima_key
 
 try:
     from diffusers import AnimaTextConditioner, AutoencoderKLQwenImage, CosmosTransformer3DModel
-    from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
     from transformers import Qwen3Config, Qwen3Model
 except ImportError:
-    raise TagloomError(
-        "Anima needs a newer diffusers and transformers than this Python has",
-        "Install Tagloom in a Python of its own, and set the environment variable TAGLOOM_PYTHON to that program.",
-    ) from None
+    raise too_old_for("Anima") from None
 
 _QWEN_TOKENS = 2048  # it takes far more than T5 only for scripts that T5 cannot read
 
@@ -64,18 +59,6 @@ class Anima(FlowModel):
             return Place(f"model.{name}")
         return Place(anima_key(name) if part == "transformer" else name)
 
-    def read(
-        self, part: str, expected: Mapping[str, Tensor], weights: Weights | None = None
-    ) -> Iterator[tuple[str, Tensor]]:
-        if part != "vae" or part not in self.checkpoint.places:
-            return super().read(part, expected, weights)
-        converted = convert_wan_vae_to_diffusers(read_weights(self.weights(part)))
-        if lacking := expected.keys() - converted.keys():
-            raise TagloomError(
-                f"lacks {min(lacking)}", "Set vae_file to Qwen-Image's VAE.", self.checkpoint.source(part)
-            )
-        return ((name, converted[name]) for name in expected)
-
     def blocks(self) -> list[nn.Module]:
         return list(self.denoiser.transformer_blocks)
 
@@ -90,8 +73,8 @@ class Anima(FlowModel):
     def load_autoencoder(self, device: torch.device) -> VideoVae:
         return VideoVae(self.loaded_vae(device))
 
-    def second_tokenizer(self) -> tuple[Tokenizer, int]:
-        return qwen_tokenizer(), _QWEN_TOKENS
+    def tokenize(self, draws: Iterable[Draw], ids: Tensor) -> Tensor:
+        return t5_and_second(draws, len(ids), qwen_tokenizer(), _QWEN_TOKENS)
 
     def encode_text(self, tokens: Tensor) -> dict[str, Tensor]:
         lengths = (tokens != NO_TOKEN).sum(2).amax(0).clamp(min=1).tolist()  # one wait for a whole window

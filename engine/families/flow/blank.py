@@ -8,6 +8,8 @@ import torch
 import transformers
 
 from ..checkpoint import Config
+from ..parts.tokenizer_files import write_qwen_tokenizer
+from ..parts.vae import vae_config
 
 
 def write_networks(
@@ -26,6 +28,18 @@ def write_networks(
     return index
 
 
+def blank_vae(tiny: bool) -> Config:
+    """Of Stable Diffusion's design."""
+    return vae_config(1, **at_size(tiny, widths=((128, 256, 512, 512), (32, 32, 32, 32)), resnets=(2, 1)))
+
+
 def at_size(tiny: bool, **pairs: tuple[Any, Any]) -> Config:
     """Each is a real and a tiny value."""
     return {name: small if tiny else real for name, (real, small) in pairs.items()}
+
+
+def write_qwen_model(
+    folder: Path, classes: dict[str, str], configs: dict[str, Config], dtype: torch.dtype | None
+) -> None:
+    write_networks(folder, {"text_encoder": "Qwen3Model"} | classes, configs, dtype)
+    write_qwen_tokenizer(folder / "tokenizer")

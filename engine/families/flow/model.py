@@ -1,27 +1,24 @@
 """A transformer with its parts in folders or separate files, frozen text encoders and peft's LoRA format."""
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from ...captions.draw import Draw
-from ...captions.limit import NO_TOKEN
-from ...captions.tokenizer import T5_END, t5_tokenizer
 from ...errors import TagloomError
-from ...settings.tokenizers import T5_TOKENS
 from ...weights.filling import tensors_digest
 from ...weights.key_map import in_original_layout, turned
 from ...weights.listing import Weights, list_weights, within
 from ...weights.lora_file import MAGNITUDE, UP, bare_layer, split_key
 from ...weights.places import Place
 from ..model import Model, Targets
+from ..parts.autoencoders import read_wan_vae
+from ..parts.qwen import WAN_TELLTALE
 from .spec import overflows_in_fp16
 
 
@@ -36,23 +33,13 @@ class FlowModel(Model):
     def lora_name(self, path: str) -> str:
         """Of the denoiser's layer at that path, in the files that Tagloom writes."""
 
-    @abstractmethod
-    def second_tokenizer(self) -> tuple[Tokenizer, int]:
-        """Beside T5's, with the most tokens that its encoder is given."""
+    def is_usual_layer(self, path: str) -> bool:
+        """Among the blocks' linear layers, whether a LoRA adapts it by default."""
+        return ".norm" not in path
 
     def new_vae(self) -> nn.Module:
         with torch.device("meta"):
             return self.vae_class.from_config(self.checkpoint.configs["vae"])
-
-    def tokenize(self, draws: Iterable[Draw], ids: Tensor) -> Tensor:
-        """T5's ids with their end marker, and the second tokenizer's: both of the whole caption."""
-        second, most = self.second_tokenizer()
-        tokens = torch.full((len(ids), 2, max(most, T5_TOKENS + 1)), NO_TOKEN)
-        for rows, draw in zip(tokens, draws, strict=True):
-            found = [*t5_tokenizer().encode(draw.caption).ids, T5_END], second.encode(draw.caption).ids[:most]
-            for row, values in zip(rows, found, strict=True):
-                row[: len(values)] = torch.tensor(values)
-        return tokens
 
     def load_denoiser(
         self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False, swapped: Collection[int] = ()
@@ -66,6 +53,13 @@ class FlowModel(Model):
         encoder = {name: tensors[name] for name in sorted(tensors) if not name.startswith("decoder.")}
         numbers = {name: self.checkpoint.configs["vae"].get(name) for name in ("scaling_factor", "shift_factor")}
         return tensors_digest(str(numbers), self.read("vae", encoder))
+
+    def read(
+        self, part: str, expected: Mapping[str, Tensor], weights: Weights | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
+        if part == "vae" and WAN_TELLTALE in self.weights(part):
+            return read_wan_vae(self.weights(part), expected, self.checkpoint.source(part))
+        return super().read(part, expected, weights)
 
     def loaded_vae(self, device: torch.device) -> Any:
         network = self.new_vae()
@@ -93,7 +87,7 @@ class FlowModel(Model):
 
     def lora_targets(self, text: bool, convolutions: bool = False, every_layer: bool = False) -> Targets:
         """The blocks' attention and feed-forward layers, and whichever others the initial LoRA adapts."""
-        paths = [path for path in self.eight_bit_layers() if ".norm" not in path]
+        paths = [path for path in self.eight_bit_layers() if self.is_usual_layer(path)]
         if every_layer:
             paths = [path for path, layer in self.denoiser.named_modules() if isinstance(layer, nn.Linear)]
         layers = self._lora_layers

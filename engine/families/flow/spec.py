@@ -25,6 +25,7 @@ class Fit(NamedTuple):
     width: str
     reader: str
     wanted: str
+    layers: int = 1  # whose states it reads side by side
 
 
 class FlowSpec(FamilySpec):
@@ -32,6 +33,7 @@ class FlowSpec(FamilySpec):
     transformer_class: str  # in diffusers
     fits: tuple[Fit, ...] = ()
     takes: tuple[str, ...] = ("text_encoder_file", "vae_file", "timestep_sampling", "timestep_shift", "sigmoid_scale")
+    usual_layers = r"^(?!.*(_mod|_norm)).*blocks_"  # among a LoRA's bare names, those that Tagloom's own adapt too
     side_step = 16
     demo_resolution = 128
 
@@ -66,7 +68,11 @@ class FlowSpec(FamilySpec):
         """The hosts' folders hold other sizes of the same text encoders too."""
         for fit in self.fits:
             wanted = checkpoint.configs[fit.reader].get(fit.wanted)
-            if wanted and checkpoint.configs[fit.encoder][fit.width] != wanted:
+            if (
+                wanted
+                and fit.encoder in checkpoint.configs
+                and fit.layers * checkpoint.configs[fit.encoder][fit.width] != wanted
+            ):
                 part = self.PARTS[fit.encoder]
                 cause = f"This {part.title} has another size than the model needs"
                 raise TagloomError(cause, f"Set {part.setting} to another file.")
@@ -86,9 +92,16 @@ class FlowSpec(FamilySpec):
         if any(layer.startswith(_TEXT_LAYERS) for layer in layers):
             cause = f"it adapts a text encoder too, which Tagloom does not train for {self.name} models"
             raise TagloomError(cause, "Use a LoRA of the diffusion model alone.", lora)
-        extra = [layer for layer in layers if "blocks_" not in layer or re.search("_mod|_norm", layer)]
+        extra = [layer for layer in layers if not re.search(self.usual_layers, layer)]
         return replace(checkpoint, extra_lora_layers=extra)
 
 
 def overflows_in_fp16() -> TagloomError:
     return TagloomError("This model overflows in fp16", "Use a card with bf16 (RTX 30 or later), or precision fp32.")
+
+
+def too_old_for(title: str) -> TagloomError:
+    return TagloomError(
+        f"{title} needs a newer diffusers and transformers than this Python has",
+        "Install Tagloom in a Python of its own, and set the environment variable TAGLOOM_PYTHON to that program.",
+    )

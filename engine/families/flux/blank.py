@@ -7,10 +7,9 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler
 
 from ..checkpoint import Config
-from ..flow.blank import at_size, write_networks
+from ..flow.blank import at_size, blank_vae, write_networks
 from ..parts.clip import clip_config
 from ..parts.tokenizer_files import write_clip_tokenizer, write_t5_tokenizer
-from ..parts.vae import vae_config
 from .spec import CLIP_L, FLUX_VAE
 
 _CLASSES = {
@@ -33,11 +32,10 @@ def blank_configs(family: str, tiny: bool) -> dict[str, Config]:
         axes_dims_rope=([16, 56, 56], [4, 14, 14]),
     )
     t5 = at_size(tiny, d_model=(4096, 16), d_ff=(10240, 32), d_kv=(64, 8), num_heads=(64, 2), num_layers=(24, 1))
-    vae = at_size(tiny, widths=((128, 256, 512, 512), (32, 32, 32, 32)), resnets=(2, 1))
     clip = at_size(tiny, width=(768, 32), layers=(12, 2), inner=(3072, 64))
     return {
         "transformer": flux | {"in_channels": 64, "guidance_embeds": True},
-        "vae": vae_config(FLUX_VAE["scaling_factor"], **vae) | FLUX_VAE,
+        "vae": blank_vae(tiny) | FLUX_VAE,
         "text_encoder": clip_config(CLIP_L, **clip),
         "text_encoder_2": t5 | {"vocab_size": 32128, "feed_forward_proj": "gated-gelu"},
     }

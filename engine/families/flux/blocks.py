@@ -18,6 +18,7 @@ from ..parts.layers import (
     project_each,
     rms_norm,
 )
+from ..parts.positions import rotated
 
 TEXT_QKV = ("add_q_proj", "add_k_proj", "add_v_proj")
 
@@ -40,26 +41,33 @@ def flux_forward(network: Any, patches: Tensor, positions: Tensor, time: Tensor,
 
 
 def double_block(block: Any, words: Tensor, x: Tensor, time: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-    attention = block.attn
     of_words = _modulation(block.norm1_context, time, 6)
     of_image = _modulation(block.norm1, time, 6)
+    words, x = attend_jointly(block.attn, words, x, of_words[:3], of_image[:3], rotation)
+    return _feed_forward(block.ff_context, words, *of_words[3:]), _feed_forward(block.ff, x, *of_image[3:])
+
+
+def attend_jointly(
+    attention: Any, words: Tensor, x: Tensor, of_words: Sequence[Tensor], of_image: Sequence[Tensor], rotation: Rotation
+) -> tuple[Tensor, Tensor]:
+    """Both streams after their attention. Each has a shift, a scale and a gate."""
     streams = zip(
         _heads(attention, TEXT_QKV, (attention.norm_added_q, attention.norm_added_k), words, *of_words[:2]),
         _heads(attention, QKV, (attention.norm_q, attention.norm_k), x, *of_image[:2]),
         strict=True,
     )
     query, key, value = (torch.cat(pair, 1) for pair in streams)
-    attended = attend(_rotated(query, rotation), _rotated(key, rotation), value)
+    attended = attend(rotated(query, rotation), rotated(key, rotation), value)
     length = words.shape[1]
-    words = _after_attention(words, attention.to_add_out(attended[:, :length]), block.ff_context, *of_words[2:])
-    return words, _after_attention(x, attention.to_out[0](attended[:, length:]), block.ff, *of_image[2:])
+    words = torch.addcmul(words, of_words[2], attention.to_add_out(attended[:, :length]))
+    return words, torch.addcmul(x, of_image[2], attention.to_out[0](attended[:, length:]))
 
 
 def single_block(block: Any, x: Tensor, time: Tensor, rotation: Rotation) -> Tensor:
     attention = block.attn
     shift, scale, gate = _modulation(block.norm, time, 3)
     query, key, value = _heads(attention, QKV, (attention.norm_q, attention.norm_k), x, shift, scale)
-    attended = attend(_rotated(query, rotation), _rotated(key, rotation), value)
+    attended = attend(rotated(query, rotation), rotated(key, rotation), value)
     hidden = project(block.proj_mlp, modulated_norm, x, shift, scale)
     return torch.addcmul(x, gate, project(block.proj_out, _beside_gelu, attended, hidden))
 
@@ -76,12 +84,9 @@ def _heads(
     return rms_norm(norms[0], query), rms_norm(norms[1], key), value
 
 
-def _after_attention(
-    x: Tensor, attended: Tensor, mlp: Any, gate: Tensor, mlp_shift: Tensor, mlp_scale: Tensor, mlp_gate: Tensor
-) -> Tensor:
-    x = torch.addcmul(x, gate, attended)
-    hidden = project(mlp.net[0].proj, modulated_norm, x, mlp_shift, mlp_scale)
-    return torch.addcmul(x, mlp_gate, project(mlp.net[2], _gelu, hidden))
+def _feed_forward(mlp: Any, x: Tensor, shift: Tensor, scale: Tensor, gate: Tensor) -> Tensor:
+    hidden = project(mlp.net[0].proj, modulated_norm, x, shift, scale)
+    return torch.addcmul(x, gate, project(mlp.net[2], _gelu, hidden))
 
 
 def _gelu(x: Tensor) -> Tensor:
@@ -90,9 +95,3 @@ def _gelu(x: Tensor) -> Tensor:
 
 def _beside_gelu(attended: Tensor, hidden: Tensor) -> Tensor:
     return torch.cat([attended, _gelu(hidden)], -1)
-
-
-def _rotated(x: Tensor, rotation: Rotation) -> Tensor:
-    """Rotary positions (Su et al., 2021), in which neighbours form the pairs."""
-    cosines, sines = rotation
-    return torch.addcmul(x * cosines, x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2), sines)

@@ -4,6 +4,7 @@ import re
 
 from ...weights.places import Place, renamed
 
+Stacks = dict[str, list[str]]
 _OUTSIDE = {
     "time_text_embed.timestep_embedder": "time_in",
     "time_text_embed.text_embedder": "vector_in",
@@ -16,7 +17,7 @@ _OUTSIDE = {
     "norm_out.linear": "final_layer.adaLN_modulation.1",
 }
 # A block's layers: each original name, with the layers that are stacked under it.
-_DOUBLE = {
+DOUBLE = {
     "img_mod.lin": ["norm1.linear"],
     "txt_mod.lin": ["norm1_context.linear"],
     "img_attn.qkv": ["attn.to_q", "attn.to_k", "attn.to_v"],
@@ -32,7 +33,7 @@ _DOUBLE = {
     "txt_mlp.0": ["ff_context.net.0.proj"],
     "txt_mlp.2": ["ff_context.net.2"],
 }
-_SINGLE = {
+SINGLE = {
     "modulation.lin": ["norm.linear"],
     "linear1": ["attn.to_q", "attn.to_k", "attn.to_v", "proj_mlp"],
     "linear2": ["proj_out"],
@@ -41,12 +42,12 @@ _SINGLE = {
 }
 
 
-def flux_place(name: str, width: int) -> Place:
+def flux_place(name: str, width: int, double: Stacks = DOUBLE, singles: Stacks = SINGLE) -> Place:
     block = re.fullmatch(r"(single_)?transformer_blocks\.(\d+)\.(.+)\.(\w+)", name)
     if not block:
         return Place(renamed(name, _OUTSIDE), swapped=name.startswith("norm_out."))
     single, number, layer, kind = block.groups()
-    original, stacked = next(entry for entry in (_SINGLE if single else _DOUBLE).items() if layer in entry[1])
+    original, stacked = next(entry for entry in (singles if single else double).items() if layer in entry[1])
     if original.endswith("_norm"):
         kind = "scale"
     key = f"{single or 'double_'}blocks.{number}.{original}.{kind}"

@@ -1,25 +1,27 @@
 """FLUX.1 behind the family protocol."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel
-from tokenizers import Tokenizer
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import T5Config, T5EncoderModel
 
+from ...captions.draw import Draw
 from ...captions.tokenizer import clip_tokenizer
 from ...settings import TrainSettings
 from ...settings.tokenizers import CHUNK_TOKENS, T5_TOKENS
 from ...weights.places import Place
 from ..checkpoint import Checkpoint
 from ..flow.model import FlowModel
+from ..flow.t5_tokens import t5_and_second
 from ..parts.autoencoders import Vae
 from ..parts.clip_encoder import ClipEncoder
 from ..parts.layers import QKV, Compiler
+from ..parts.positions import as_latents, as_patches, patch_positions
 from ..parts.t5 import t5_place
 from ..parts.vae import vae_key
 from .blocks import TEXT_QKV, double_block, flux_forward, single_block
@@ -78,8 +80,8 @@ class Flux(FlowModel):
     def load_autoencoder(self, device: torch.device) -> Vae:
         return Vae(self.loaded_vae(device))
 
-    def second_tokenizer(self) -> tuple[Tokenizer, int]:
-        return clip_tokenizer(), CHUNK_TOKENS
+    def tokenize(self, draws: Iterable[Draw], ids: Tensor) -> Tensor:
+        return t5_and_second(draws, len(ids), clip_tokenizer(), CHUNK_TOKENS)
 
     def encode_text(self, tokens: Tensor) -> dict[str, Tensor]:
         """T5 reads all its places without a mask, as in the model's own training. CLIP gives only its pooled output."""
@@ -100,12 +102,8 @@ class Flux(FlowModel):
         }
 
     def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
-        patches = functional.pixel_unshuffle(noisy, 2)
-        axes = (torch.arange(size, device=noisy.device, dtype=torch.float32) for size in (1, *patches.shape[2:]))
-        of_image = torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).flatten(0, 2)
-        positions = functional.pad(of_image, (0, 0, conditioning["states"].shape[1], 0))
-        predicted = self.denoiser(patches.flatten(2).transpose(1, 2), positions, time, conditioning)
-        return functional.pixel_shuffle(predicted.transpose(1, 2).unflatten(2, patches.shape[2:]), 2)
+        positions = functional.pad(patch_positions(noisy), (0, 0, conditioning["states"].shape[1], 0))
+        return as_latents(self.denoiser(as_patches(noisy), positions, time, conditioning), noisy)
 
     def lora_name(self, path: str) -> str:
         return f"transformer.{path}"

@@ -4,9 +4,10 @@ from functools import partial
 from typing import ClassVar
 
 from ...errors import TagloomError
-from ...settings import SETTINGS, TrainSettings
+from ...settings import TrainSettings
 from ...settings.presets import Presets
 from ...settings.tokenizers import T5_TOKENS
+from ...settings.training_groups import DEFAULT_CFG
 from ...weights.listing import Shapes, count_keys
 from ..checkpoint import Checkpoint, Config
 from ..flow.spec import FINE_TUNE, Fit, FlowSpec
@@ -55,6 +56,9 @@ def _flux_vae(shapes: Shapes) -> Config:
     return sized_vae(FLUX_VAE["scaling_factor"], shapes, FLUX_VAE["latent_channels"]) | FLUX_VAE
 
 
+FLUX_AE = Part("FLUX.1 VAE", "vae_file", VAE_TELLTALES, _flux_vae, usual_names=r"^ae\b|flux|z.?image")
+
+
 class FluxSpec(FlowSpec):
     name = "flux"
     title = "FLUX.1"
@@ -73,10 +77,14 @@ class FluxSpec(FlowSpec):
             _flux,
         ),
         "text_encoder": Part(
-            "CLIP-L", "clip_file", ("text_model.encoder.layers.0.mlp.fc1.weight",), partial(sized_clip, CLIP_L)
+            "CLIP-L",
+            "clip_file",
+            ("text_model.encoder.layers.0.mlp.fc1.weight",),
+            partial(sized_clip, CLIP_L),
+            usual_names="clip.?l",
         ),
         "text_encoder_2": T5_XXL,
-        "vae": Part("VAE", "vae_file", VAE_TELLTALES, _flux_vae),
+        "vae": FLUX_AE,
     }
     fits = (
         Fit("text_encoder", "hidden_size", "transformer", "pooled_projection_dim"),
@@ -91,7 +99,7 @@ class FluxSpec(FlowSpec):
         return "" if config.get("guidance_embeds") else SCHNELL
 
     def check_settings(self, checkpoint: Checkpoint, settings: TrainSettings) -> None:
-        if checkpoint.variant == SCHNELL and settings.sample_cfg not in (1, SETTINGS["sample_cfg"].default):
+        if checkpoint.variant == SCHNELL and settings.sample_cfg not in (None, 1, DEFAULT_CFG):
             cause = "sample_cfg does not apply to FLUX schnell, which draws without guidance"
             raise TagloomError(cause, "Leave it out.")
         if settings.sample_negative or any(prompt.negative for prompt in settings.prompts):

@@ -70,6 +70,15 @@ def modulated_norm(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, functional.layer_norm(x, x.shape[-1:], eps=1e-6), 1 + scale)
 
 
+def scaled_rms_norm(x: Tensor, scale: Tensor) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], eps=1e-5) * scale
+
+
+def swiglu(gate: Tensor, x: Tensor) -> Tensor:
+    """Shazeer, 2020."""
+    return functional.silu(gate) * x
+
+
 def in_heads(x: Tensor, heads: int) -> Tensor:
     """[batch, token, heads, width]."""
     return x.unflatten(-1, (heads, -1))

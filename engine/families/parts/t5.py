@@ -24,4 +24,6 @@ def t5_place(name: str) -> Place:
     return Place("shared.weight" if name == "embed_tokens.weight" else f"encoder.{name}")
 
 
-T5_XXL = Part("T5-XXL", "text_encoder_file", ("encoder.block.0.layer.0.SelfAttention.q.weight",), sized_t5)
+T5_XXL = Part(
+    "T5-XXL", "text_encoder_file", ("encoder.block.0.layer.0.SelfAttention.q.weight",), sized_t5, usual_names="^t5"
+)

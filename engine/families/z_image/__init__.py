@@ -1,0 +1,1 @@
+"""Z-Image: one stream for the picture and the text, each refined a little on its own first."""
