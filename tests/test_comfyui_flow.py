@@ -1,6 +1,9 @@
 """The transformers, trained through the nodes from separate files, against ComfyUI's own implementations."""
 
+import ctypes
+import gc
 import json
+import platform
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
@@ -26,6 +29,16 @@ NARROW = {  # as far as the host lets them be
     "krea2": {"num_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 768},
 }
 FOLDERS = {"model": "diffusion_models", "vae_file": "vae"}
+
+
+@pytest.fixture(autouse=True)
+def memory_given_back(tmp_path):
+    """Training tells glibc to keep what it frees, and each test here takes gigabytes."""
+    yield
+    shutil.rmtree(tmp_path)
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def host_files(comfy, folder, family, configs):

@@ -57,6 +57,7 @@ def test_links_between_pages_lead_somewhere():
             )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
 def test_the_commands_run(tagloom, folder, page):
     if page.name == "flux-and-anima.md":
@@ -85,6 +86,7 @@ def test_the_yaml_examples_are_read_whole(tmp_path):
             ) == text.count("\n")
 
 
+@pytest.mark.slow
 def test_the_python_examples_run_and_agree_with_the_command_line(tagloom, folder):
     names = {}
     for block in blocks(ROOT / "docs" / "python.md", "python"):

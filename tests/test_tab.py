@@ -63,6 +63,7 @@ def test_photographs_are_tagged_cleaned_given_a_trigger_and_trained(tab, tmp_pat
     tab_driver.tag_clean_and_train(tab, folder, write_colour_tagger(tmp_path / "tagger"), models["sd15"], "blue theme")
 
 
+@pytest.mark.slow
 def test_unsaved_text_outlives_next_and_load_and_next_follows_the_filter(tab, tmp_path):
     texts = {"a": "m, cat", "b": "m, dog", "c": "m; x, cat"}
     write(
@@ -95,6 +96,7 @@ def test_unsaved_text_outlives_next_and_load_and_next_follows_the_filter(tab, tm
     expect(tab.field("tags")).to_have_value("x, cat")
 
 
+@pytest.mark.slow
 def test_a_broken_yaml_file_is_mended_and_all_warnings_can_be_opened(tab, tmp_path):
     write(tmp_path, {f"IMG_{n}.png": IMAGE for n in range(7)} | {"A.png": IMAGE, "A.yaml": "tags:\n- weight: 2\n"})
     tab.load(tmp_path, "A.yaml, line 2")
@@ -118,6 +120,7 @@ def test_train_reload_stop_resume_and_extend(tab, runs, data, models):
     tab_driver.train(tab, runs, data, 300, models["sd15"])
 
 
+@pytest.mark.slow
 def test_the_demo_takes_two_buttons(tab, runs):
     tab["demo"].click()
     expect(tab["report"]).to_contain_text("56 images at 64 px")
@@ -161,6 +164,7 @@ def test_captions_stay_text_and_errors_are_plain_words(tab, tmp_path):
     expect(tab["status"]).to_contain_text("cannot name a file")
 
 
+@pytest.mark.slow
 def test_an_image_that_is_listed_twice_shows_both_of_its_draws(tab, tagloom, tmp_path):
     row = '{"file_name": "a.png", "text": "m, a, b, c, d, e, f"}\n'
     tab.load(write(tmp_path, {"a.png": IMAGE, "metadata.jsonl": row * 2}), "2 images")
@@ -173,6 +177,7 @@ def test_an_image_that_is_listed_twice_shows_both_of_its_draws(tab, tagloom, tmp
         tab.shows([record["caption"]])
 
 
+@pytest.mark.slow
 def test_settings_load_from_and_save_to_the_command_lines_file(tab, tagloom, tmp_path, runs, data, models):
     stored = {"data": str(data), "model": str(models["sd15"]), "trigger": "no", "max_tokens": 9, "shuffle_tags": True}
     stored |= {"preset": "style", "learning_rate": 2e-5, "optimizer": "adafactor", "samples": False, "steps": 7}
@@ -208,6 +213,7 @@ def test_no_help_text_holds_what_gradio_takes_for_emphasis():
         assert not re.search(r"\*.+\*|(?<!\w)_.+_(?!\w)|`", setting.help)
 
 
+@pytest.mark.slow
 def test_a_folder_is_picked_by_clicking(tab, tmp_path):
     tab.fill(data=write(tmp_path, {"cats/a cat.png": IMAGE}))
     tab["data_browse"].click()

@@ -60,6 +60,7 @@ _LAYER_PRESETS = {
     "attn-only": {"": "attn"},
     "blocks": {"": "transformer_block"},
 }
+_WITHOUT_REFINERS = "^(?=.*attention)(?!.*refiner).*,^(?=.*feed_forward)(?!.*refiner).*"  # attn-mlp, for Z-Image
 # Switches of its own versions of the optimizers.
 _OPTIMIZER_EXTRAS = ("cautious", "maximize", "amsgrad", "ams_bound")
 _CONCEPT_SWITCHES = (
@@ -116,7 +117,9 @@ def _put_method(recipe: Translation) -> None:
             recipe.require("lokr_use_tucker", False)
     filters = _LAYER_PRESETS.get(recipe.word("layer_filter_preset"), {})
     recipe.copy("layer_filter", "layer_filter", filters.get(recipe.family or "", filters.get("")))
-    if recipe.settings.get("layer_filter"):
+    if recipe.settings.get("layer_filter") == _WITHOUT_REFINERS:
+        recipe.put("layer_filter", _LAYER_PRESETS["attn-mlp"]["z_image"], "layer_filter_regex")
+    elif recipe.settings.get("layer_filter"):
         recipe.require("layer_filter_regex", False)
     if method != "fine_tune" and recipe.settings.get("layer_filter") != "attentions":
         recipe.put("conv_rank", recipe.settings.get("rank", 16))

@@ -69,7 +69,7 @@ class YamlCaption:
         node: Any = self._fields.get("tags")
         if self._items:
             return self._in_flow(wanted) if node.flow_style else self._in_block(wanted)
-        if self._listed.entries and all(entry.weight == 1 and "," not in entry.written for entry in wanted):
+        if self._listed.entries and all(map(self._fits_a_string, wanted)):
             return self._set_scalar(node, self._listed.rewritten(wanted))
         if node and (_value(node) or node.start_mark.index < node.end_mark.index):
             return Splice(*self._span(node), f"[{', '.join(map(_flow_item, wanted))}]")
@@ -81,6 +81,9 @@ class YamlCaption:
         if self._root:
             end = len(self._text[: self._line_after(self._span(self._root)[1])].rstrip("\r\n"))
         return Splice(end, end, f"{self._line_end if end else ''}{self._indent()}tags:{items}")
+
+    def _fits_a_string(self, entry: Entry) -> bool:
+        return entry.weight == 1 and len(CommaList(entry.written, self._settings.caption_separator, False).entries) == 1
 
     def _in_block(self, wanted: list[Entry]) -> Splice:
         """An item owns its lines. Comments and empty lines between items stay."""
