@@ -42,9 +42,9 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
     try:
         kit.wait_for(lambda: kit.listening(port))
         for images in (20, 200 if options.tiny else 20_000):
-            data = _write_photographs(scratch / f"data-{images}", images)
+            data = write_photographs(scratch / f"data-{images}", images)
             tagloom.check(data)
-            python = {name: _seconds(feature) for name, feature in _python(data, model).items()}
+            python = {name: seconds_of(feature) for name, feature in _python(data, model).items()}
             with kit.browser_page(f"http://127.0.0.1:{port}") as page:
                 interfaces = {"command line": _command_line(data, model), "nodes": _nodes(comfy, data)}
                 for interface, features in (
@@ -54,7 +54,7 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
                         yield (
                             f"{name}, {images} images: {interface}, against Python",
                             "s",
-                            _seconds(feature),
+                            seconds_of(feature),
                             python[name],
                         )
     finally:
@@ -62,13 +62,13 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
         comfy.kill()
 
 
-def _seconds(feature: Callable[[], object]) -> float:
+def seconds_of(feature: Callable[[], object]) -> float:
     """A feature may return the moment at which it was done, if it then had to tidy up."""
     start, end = time.perf_counter(), feature()
     return (end if isinstance(end, float) else time.perf_counter()) - start
 
 
-def _write_photographs(folder: Path, images: int) -> Path:
+def write_photographs(folder: Path, images: int) -> Path:
     chance, photographs = (
         random.Random(1),
         [Image.fromarray(getattr(skimage.data, n)()) for n in ("coffee", "rocket", "chelsea")],
@@ -132,14 +132,14 @@ def _nodes(comfy: Any, data: Path) -> Features:
     }
 
 
-def _tab(tab: Any, data: Path, model: Path, images: int) -> Features:
-    def until(view: str, words: str) -> None:
-        tab.page.wait_for_function(
-            f"(words) => document.querySelector('#tagloom-{view}')?.textContent.includes(words)", arg=words, timeout=0
-        )
+def until(tab: Any, view: str, words: str) -> None:
+    shows = f"(words) => document.querySelector('#tagloom-{view}')?.textContent.includes(words)"
+    tab.page.wait_for_function(shows, arg=words, timeout=600_000)
 
+
+def _tab(tab: Any, data: Path, model: Path, images: int) -> Features:
     def after(action: Callable[[], object], view: str, words: str) -> Callable[[], object]:
-        return lambda: (action(), until(view, words))
+        return lambda: (action(), until(tab, view, words))
 
     def begin() -> float:
         tab.press("Train")
@@ -149,7 +149,7 @@ def _tab(tab: Any, data: Path, model: Path, images: int) -> Features:
             tab.page.wait_for_timeout(20)
         moment = time.perf_counter()
         tab["stop"].click()
-        until("status", "Stopped")
+        until(tab, "status", "Stopped")
         return moment
 
     return {

@@ -19,6 +19,7 @@ NAMES = (
     "editing",
     "ui",
     "interfaces",
+    "tools",
     "shuffle",
 )
 

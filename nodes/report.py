@@ -44,6 +44,7 @@ class LearningReport(Node):
         return showing(
             ("\n".join(wording.describe(report)), str(best), pictures),
             text="\n".join([*wording.summary(report), *wording.suspect_lines(report)]),
+            notes=f"The best save is {best.relative_to(run.folder.parents[2])}",
             table=wording.table(report, 5),
             pictures=[served(path, prompt) for path, prompt in grids.items()],
         )

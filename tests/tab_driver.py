@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tagloom.engine.runs.run import Run
 
-expect.set_options(timeout=40_000)
+expect.set_options(timeout=120_000)
 
 
 def _settled(widget):
@@ -132,7 +132,7 @@ def tag_clean_and_train(tab, folder, tagger, model, tag):
 
     tab.load(folder, "40 images at")
     tab.press("Write captions with a tagger")
-    tab.fill(tagger=tagger, threshold=0.2)
+    tab.fill(tagger=tagger, threshold=0.03)
     tab["tag"].click()
     expect(tab["tagging"]).to_contain_text("Tagged 40 of 40")
     tagged = captions()

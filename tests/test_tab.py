@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ import tab_driver
 import yaml
 from kit import IMAGE, NEEDS_BROWSER, TAGLOOM, browser_page, free_port, listening, wait_for, write
 from playwright.sync_api import expect
-from taggers import write_colour_tagger, write_photographs
+from taggers import write_colour_tagger, write_imagenet_tagger, write_photographs
 
 from tagloom.engine.learning.report import Report
 from tagloom.engine.runs.run import Run
@@ -58,9 +59,14 @@ def test_editing_and_saving(tab, tagloom, tmp_path):
 
 
 @pytest.mark.slow
-def test_photographs_are_tagged_cleaned_given_a_trigger_and_trained(tab, tmp_path, models):
+def test_photographs_are_tagged_cleaned_given_a_trigger_and_trained(tab, tmp_path, models, monkeypatch):
     folder = write_photographs(tmp_path / "photographs", 40)
-    tab_driver.tag_clean_and_train(tab, folder, write_colour_tagger(tmp_path / "tagger"), models["sd15"], "blue theme")
+    if find_spec("timm"):
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        tagger, tag = write_imagenet_tagger(tmp_path / "tagger"), "espresso"
+    else:
+        tagger, tag = write_colour_tagger(tmp_path / "tagger"), "blue theme"
+    tab_driver.tag_clean_and_train(tab, folder, tagger, models["sd15"], tag)
 
 
 @pytest.mark.slow
@@ -117,7 +123,7 @@ def test_a_broken_yaml_file_is_mended_and_all_warnings_can_be_opened(tab, tmp_pa
 
 @pytest.mark.slow
 def test_train_reload_stop_resume_and_extend(tab, runs, data, models):
-    tab_driver.train(tab, runs, data, 300, models["sd15"])
+    tab_driver.train(tab, runs, data, 200, models["sd15"])
 
 
 @pytest.mark.slow

@@ -61,6 +61,10 @@ def test_confidences_become_weights_after_padding_with_white(tagloom, folder, ta
     assert read_dataset(DatasetSettings(folder)).examples[2].caption.weighted
 
 
+def test_images_that_get_no_tag_are_counted(tagloom, folder, tagger):
+    assert "For 2 of them it was sure of no tag" in tagloom("tag", folder, "--tagger", tagger, "--threshold", 1).out
+
+
 def test_a_stop_keeps_what_is_done(tmp_path, tagger):
     def watch(phase, done, total):
         if done == 3:

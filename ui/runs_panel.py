@@ -35,6 +35,7 @@ class RunsPanel:
                 form.add("run", gr.Dropdown, [], label="Run", allow_custom_value=True)
                 form.add("other", gr.Dropdown, [_ALONE], value=_ALONE, label="Beside it", allow_custom_value=True)
                 form.add("model_step", gr.Dropdown, [], label="Save", allow_custom_value=True)
+                form.add("offered", gr.State)  # what the fields were filled for, so that a choice in them stays
                 form.add("send", gr.Button, "Send to the model folder" if self._host.lists_models else "Download")
                 form.add("sent", gr.HTML)
                 form.add("download", gr.File, label="Click to download", visible=False, interactive=False)
@@ -54,7 +55,11 @@ class RunsPanel:
         """Returns the calls that show it anew."""
         form = self._form
         history = form.call(self._history, ["run", "other"], "history")
-        show = [history, form.call(self._show, ["run"], "recorded total model_step"), *self.report.wire()]
+        show = [
+            history,
+            form.call(self._show, ["run", "offered"], "recorded total model_step offered"),
+            *self.report.wire(),
+        ]
         everything = [form.call(self._list, ["run", "other"], "run other"), *show]
         form.on_change(["run"], *show)
         form.on_change(["other"], history)
@@ -99,10 +104,13 @@ class RunsPanel:
             best = best_step(account)
             recorded = config_text(_settings_of(account.run))
         except (TagloomError, OSError):  # the history says why
-            return {"recorded": "", "total": "", "model_step": gr.update(choices=[], value=None)}
+            return {"recorded": "", "total": "", "model_step": gr.update(choices=[], value=None), "offered": None}
+        if (offered := (account.run, list(saves), best, account.last_step)) == values.get("offered"):
+            return {}
         labels = {step: f"step {step} (best)" if step == best else f"step {step}" for step in saves}
         return {
             "recorded": markup.message(recorded, "table"),
+            "offered": offered,
             "total": str(account.last_step),
             "model_step": gr.update(
                 choices=list(labels.values()), value=labels.get(best if best in saves else max(saves, default=0))

@@ -31,9 +31,7 @@ class TagTools:
         self._host = library.host
         self._form = form
         with gr.Accordion("Write captions with a tagger", open=False):
-            words = {"label": "Tagger", "info": _TAGGER["tagger"].help}
-            form.add("tagger", gr.Dropdown, list(TAGGERS), value=TAGGERS[0], allow_custom_value=True, **words)
-            form.settings("threshold", "character_threshold", "existing", "weights", table=_TAGGER)
+            form.settings(*_TAGGER, table=_TAGGER)
             with gr.Row():
                 form.add("tag", gr.Button, "Tag the images", variant="primary")
                 form.add("stop_tagging", gr.Button, "Stop", interactive=False)
@@ -127,7 +125,7 @@ class TagTools:
         def work(watch: Watcher) -> str:
             settings = TaggerSettings.pick(values)
             if settings.tagger not in TAGGERS and not self._host.may_read(typed_path(settings.tagger)):
-                raise TagloomError("This webui can be reached from other machines, so pick a tagger from the list.")
+                raise TagloomError("This webui can be reached from other machines, so name one of the WD v3 taggers.")
             if self._host.training.busy or self._host.measuring.busy:
                 raise TagloomError("A run or a report is using the GPU. Try again when it has ended.")
             self._library.forget(pictures=False)

@@ -31,6 +31,7 @@ def tag_images(dataset: Dataset, settings: TaggerSettings, watch: Watcher) -> st
     phase = "Loading the tagger"
     done = 0
     tagged = 0
+    unsure = 0
     with tempfile.TemporaryDirectory(prefix="tagloom-") as folder:
         request = Path(folder, "request.json")
         request.write_text(json.dumps(asdict(settings) | {"images": [one.image for one in wanted]}), encoding="utf-8")
@@ -51,11 +52,14 @@ def tag_images(dataset: Dataset, settings: TaggerSettings, watch: Watcher) -> st
                         else:
                             changes[sidecars.root] |= {change.path: change for change in own}
                             tagged += 1 if own else 0
+                            unsure += 0 if answer["tags"] else 1
                     watch(phase, done, len(wanted))
         finally:
             for root, by_path in changes.items():
                 apply_changes(root, f"tagging {tagged} images", list(by_path.values()))
     left = [f"Not tagged: {error}" for error in errors[:10]]
+    if unsure:
+        left.append(f"For {unsure} of them it was sure of no tag. To get some, lower threshold.")
     return "\n".join([f"Tagged {tagged} of {len(every)} images.", *left])
 
 
