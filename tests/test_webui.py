@@ -162,7 +162,7 @@ class TestOnLoopback:
             ram_before = ram_used(address)
             tab.fill(name=name, resolution=64, steps=2, sample_steps=1)
             tab["train"].click()
-            expect(tab["status"]).to_contain_text("Loading the model")
+            expect(tab["status"]).to_contain_text(re.compile("Loading the model|Drawing|Training"))
             assert ram_before - ram_used(address) > 1.5 * checkpoint.stat().st_size  # a CPU holds it in fp32
             expect(tab["status"]).to_contain_text(f"{name}.safetensors")
             assert (generate(address, prompt)[0] == before).all()

@@ -42,7 +42,11 @@ function show(id, view) {
 }
 
 function redraw() {
-  for (const node of app.canvas?.graph?.nodes ?? []) node.tagloomShow?.(openViews().get(keyOf(node.id)));
+  const views = openViews();
+  for (const node of app.canvas?.graph?.nodes ?? []) {
+    const isStale = views === running && unconfirmed.has(keyOf(node.id));
+    node.tagloomShow?.(isStale ? undefined : views.get(keyOf(node.id)));
+  }
 }
 
 function endEarly(id, last) {
@@ -64,6 +68,11 @@ function listen() {
     running = queued.get(prompt_id) ?? openViews();
     queued.delete(prompt_id);
     unconfirmed = new Set(running.keys());
+  });
+  on("execution_cached", ({ nodes }) => nodes.forEach((id) => unconfirmed.delete(keyOf(id))));
+  on("execution_success", () => {
+    unconfirmed.clear(); // they were no part of this run
+    for (const [key, view] of runningViews()) if (view?.share !== undefined) show(key); // the host skipped it
   });
   on("executing", (id) => id && show(id, { text: "Working…", share: 0 }));
   on("tagloom.view", ({ node, view }) => show(node, view));

@@ -125,7 +125,7 @@ class Report:
             return f"{found}: only {images} image{'' if images == 1 else 's'}"
         if seen < 0.5:
             return f"{found}: rarely seen"
-        if images == self.image_count:
+        if images == self.image_count and tag != self.trigger:
             return f"{found}: every image has it, so nothing sets it apart"
         return found
 
@@ -140,7 +140,7 @@ class Report:
         found = []
         for places in (places for places in self._places.values() if len(places) >= FEW_IMAGES):
             own = responses[:, places]
-            knowing = own[np.median(own, 1) > self._slight]
+            knowing = own[np.quantile(own, 0.25, axis=1) > self._slight]
             if len(knowing):
                 means = knowing.mean(0)
                 pairs = zip(places, means.tolist(), strict=True)

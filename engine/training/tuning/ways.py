@@ -20,7 +20,7 @@ PREFETCHING = "prefetching of swapped blocks"
 INT8_PRODUCTS = "8-bit products"
 _ATTENTION = {
     "cuda": {"CUDNN_ATTENTION": "cuDNN's attention", "EFFICIENT_ATTENTION": "memory-efficient attention"},
-    "cpu": {"MATH": "spelt-out attention"},
+    "cpu": {"MATH": "plain attention"},
 }
 
 
