@@ -27,7 +27,9 @@ _IMAGE = Workload(1024, 1024)
 
 def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
     for family in _FAMILIES:
-        checkpoint, settings = blank_checkpoint(family, 1024, options.tiny, preset="character")
+        checkpoint, settings = blank_checkpoint(
+            family, 1024, options.tiny, preset="character", train_text_encoder=False
+        )
         footprint = count_footprint(checkpoint, settings, _IMAGE, "bf16")
         for card in _CARDS:
             yield _planned(f"{family} LoRA", footprint, settings, card)
@@ -42,8 +44,13 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
             kept,
             more,
         )
-    checkpoint, settings = blank_checkpoint("sdxl", 1024, options.tiny, preset="full")
-    yield _planned("sdxl full fine-tune", count_footprint(checkpoint, settings, _IMAGE, "bf16"), settings, 24)
+    checkpoint, settings = blank_checkpoint("sdxl", 1024, options.tiny, preset="character")
+    footprint = count_footprint(checkpoint, settings, _IMAGE, "bf16")
+    for card in _CARDS:
+        yield _planned("sdxl LoRA with its text encoders", footprint, settings, card)
+    for family in ("sdxl", "flux2", "z_image"):
+        checkpoint, settings = blank_checkpoint(family, 1024, options.tiny, preset="full")
+        yield _planned(f"{family} full fine-tune", count_footprint(checkpoint, settings, _IMAGE, "bf16"), settings, 24)
 
 
 def _planned(title: str, footprint: Footprint, settings: TrainSettings, card: int) -> tuple[object, ...]:

@@ -172,7 +172,7 @@ def plant(monkeypatch, way):
 
     if way == "compiled blocks":
         monkeypatch.setattr(blocks, "compiled", weakened)
-    elif way == "spelt-out attention":
+    elif way == "plain attention":
         monkeypatch.setattr(blocks, "_preferring", weakened(blocks._preferring))
     elif way == "the channels-last layout":
         monkeypatch.setattr(blocks, "_lay_out", lambda network, _: network.conv_out.weight.data.neg_())
@@ -196,7 +196,7 @@ def plant(monkeypatch, way):
     ("way", "settings"),
     [
         ("compiled blocks", {"compile": True}),
-        ("spelt-out attention", {}),
+        ("plain attention", {}),
         ("the channels-last layout", {}),
         ("prefetching of swapped blocks", {"blocks_to_swap": 1000}),
         ("8-bit products", {"int8_products": True}),

@@ -126,7 +126,7 @@ class Report:
         if seen < 0.5:
             return f"{found}: rarely seen"
         if images == self.image_count and tag != self.trigger:
-            return f"{found}: every image has it, so nothing sets it apart"
+            return f"{found}: every image has it"
         return found
 
     @cached_property
@@ -140,9 +140,8 @@ class Report:
         found = []
         for places in (places for places in self._places.values() if len(places) >= FEW_IMAGES):
             own = responses[:, places]
-            knowing = own[np.quantile(own, 0.25, axis=1) > self._slight]
-            if len(knowing):
-                means = knowing.mean(0)
+            if (np.quantile(own, 0.25, axis=1) > self._slight).any():  # else its signs are chance
+                means = own[np.median(own, 1) > self._slight].mean(0)
                 pairs = zip(places, means.tolist(), strict=True)
                 found += [Suspect._make([*self.probes[p], mean]) for p, mean in pairs if mean < -np.median(means) / 3]
         worst: dict[str, Suspect] = {}

@@ -38,19 +38,19 @@ def table(report: Report, most_steps: int) -> list[list[str]]:
     best = report.best.step
     steps = spaced(report.steps, most_steps, best)
     titles = {0: "Base", best: f"{best} (best)"}
-    rows = [["Tag", "Images", "Seen", *(titles.get(step, str(step)) for step in steps), "Error", "Verdict"]]
+    rows = [["Tag", "Verdict", "Images", "Seen", *(titles.get(step, str(step)) for step in steps), "Error"]]
     for tag, responses in report.responses.items():
         images, seen = report.exposure[tag]
         error = responses[best].error
         figures = [f"{responses[step].response:+.1%}" for step in steps]
         margin = "" if error is None else f"±{error:.1%}"
-        rows.append([tag, str(images), f"{seen:.0%}", *figures, margin, report.verdict(tag)])
+        rows.append([tag, report.verdict(tag), str(images), f"{seen:.0%}", *figures, margin])
     if report.trigger in report.responses:
-        rows.append(["(drift)", "", "", *(f"{report.drift_at(step):.0%}" for step in steps), "", ""])
+        rows.append(["(drift)", "", "", "", *(f"{report.drift_at(step):.0%}" for step in steps), ""])
     held_out = dict(zip(report.steps, report.held_out, strict=True))
     if any(held_out.values()):
         figures = [f"{loss:.4f}" if (loss := held_out[step]) else "" for step in steps]
-        rows.append(["(held-out loss)", "", "", *figures, "", ""])
+        rows.append(["(held-out loss)", "", "", "", *figures, ""])
     return rows
 
 
@@ -63,9 +63,9 @@ def describe(report: Report) -> Iterator[str]:
     yield "\nHow much each tag lowers the loss on its images, at each save:"
     rows = table(report, 6)
     widths = [min(max(map(len, column)), 40) for column in zip(*rows, strict=True)]
-    for tag, *figures, verdict in rows:
-        cells = (figure.rjust(width) for figure, width in zip(figures, widths[1:], strict=False))
-        yield "  ".join(["", tag.ljust(widths[0]), *cells, verdict]).rstrip()
+    for tag, verdict, *figures in rows:
+        cells = (figure.rjust(width) for figure, width in zip(figures, widths[2:], strict=True))
+        yield "  ".join(["", tag.ljust(widths[0]), verdict.ljust(widths[1]), *cells]).rstrip()
     if report.suspects:
         yield ""
         yield from suspect_lines(report)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,8 +28,8 @@ _MULTIPLE = 32  # the text and the picture are each filled up to one, with a lea
 def z_image_forward(network: Any, patches: Tensor, positions: Tensor, time: Tensor, text: dict[str, Tensor]) -> Tensor:
     """`patches` are [batch, token, channels]. Its time runs from 0 for noise to 1."""
     batch, count, _ = patches.shape
-    embedder = network.t_embedder
-    time = embedder.mlp(embedder.timestep_embedding(1000 * time, embedder.frequency_embedding_size).to(patches.dtype))
+    waves = get_timestep_embedding(1000 * time, network.t_embedder.frequency_embedding_size, True, 0)
+    time = network.t_embedder.mlp(waves.to(patches.dtype))
 
     def rotation(places: Tensor) -> Rotation:
         return rotation_at(places, network.config.axes_dims, network.config.rope_theta, patches.dtype)

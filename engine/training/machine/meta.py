@@ -51,7 +51,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Te
     return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]
 
 
-def _rms_norm(x: Tensor, shape: list[int], weight: Tensor, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
     if is_compiling():
         return torch.rms_norm(x, shape, weight, eps)
     return functional.layer_norm(x, shape, weight)  # one kernel each way, with the same tensors read, written and kept
