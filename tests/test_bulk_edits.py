@@ -1,6 +1,7 @@
 """Editing many captions, finding images, and undoing."""
 
 import json
+import os
 import subprocess
 import tempfile
 from itertools import takewhile
@@ -154,17 +155,32 @@ def test_undo_loses_no_later_work_and_stays_in_the_dataset(tagloom, tmp_path):
 def test_a_kill_in_the_middle_leaves_each_file_old_or_new_and_can_be_undone(tagloom, tmp_path):
     write(
         tmp_path,
-        {f"{n:04d}.{kind}": text for n in range(4000) for kind, text in (("png", b""), ("txt", f"m, old, {n}"))},
+        {f"{n:04d}.{kind}": text for n in range(8000) for kind, text in (("png", b""), ("txt", f"m, old, {n}"))},
     )
     before = contents(tmp_path)
-    with subprocess.Popen([*TAGLOOM, "edit", tmp_path, "--rename_tags", "old -> new"]) as editor:
-        while b"new" not in (tmp_path / "0020.txt").read_bytes():
-            assert editor.poll() is None
-        editor.kill()
-    texts = [(tmp_path / f"{n:04d}.txt").read_text().removesuffix(f", {n}") for n in range(4000)]
-    assert set(texts) == {"m, old", "m, new"}
-    assert tagloom("undo", tmp_path).code == 0
-    assert contents(tmp_path) == before
+    for _ in range(4):  # on a busy machine, the kill may come too late
+        with subprocess.Popen([*TAGLOOM, "edit", tmp_path, "--rename_tags", "old -> new"]) as editor:
+            while editor.poll() is None and b"new" not in (tmp_path / "0020.txt").read_bytes():
+                continue
+            editor.kill()
+        texts = {(tmp_path / f"{n:04d}.txt").read_text().removesuffix(f", {n}") for n in range(8000)}
+        assert tagloom("undo", tmp_path).code == 0
+        assert contents(tmp_path) == before
+        if texts != {"m, new"}:
+            break
+    assert texts == {"m, old", "m, new"}
+
+
+def test_a_hard_links_twin_stays_and_a_file_left_padded_by_a_kill_is_undone(tagloom, tmp_path):
+    data = write(tmp_path / "data", {"a.png": b"", "a.txt": "m, longer\n", "b.png": b"", "b.txt": "m, longer\n"})
+    before = contents(data)
+    os.link(data / "a.txt", tmp_path / "twin.txt")
+    tagloom("edit", data, "--rename_tags", "longer -> x")
+    assert [path.read_text() for path in (data / "a.txt", tmp_path / "twin.txt")] == ["m, x\n", "m, longer\n"]
+    write(data, {"b.txt": "m, x\n     "})
+    assert [record["caption"] for record in tagloom("captions", data, "--json").records] == ["m, x"] * 2
+    assert tagloom("undo", data).code == 0
+    assert contents(data) == before
 
 
 @pytest.mark.parametrize(

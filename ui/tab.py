@@ -97,6 +97,8 @@ def _turn(host: Host, values: Values) -> dict[str, Any]:
 
 def _forget(library: Library, values: Values) -> dict[str, Any]:
     library.forget(pictures=True)
+    if not library.host.tagging.busy:  # its last words were of another load
+        library.host.tagging.words = ""
     return {"report": markup.message("Checking the images…" if values.get("data") else "Type a path first.")}
 
 

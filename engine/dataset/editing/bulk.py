@@ -2,9 +2,9 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,8 @@ from ...settings.editing import EditSettings
 from ..dataset import Dataset
 from ..formats.reader import YAML
 from ..search import TagIndex, tags_of
-from .caption_files import CaptionFiles, Document, editable_folders, open_document
-from .comma_list import CommaList, Entry, Sections, as_one_tag, with_tags
+from .caption_files import CaptionFiles, Document, Sidecars, editable_folders, open_document
+from .comma_list import CommaList, Entry, Sections, as_one_tag, renamed_in_place, with_tags
 from .journal import apply_changes
 from .text_file import Change, TextFile
 
@@ -54,14 +54,9 @@ class TagEdit(EditSettings):
         return TagTable(removed + [(clean(old), new) for old, new in renamed])
 
     @cached_property
-    def _known(self) -> dict[str, str | None]:
-        return {}
-
-    def new_name(self, written: str) -> str | None:
-        """Empty for a tag that goes, and None for one that stays."""
-        if written not in self._known:
-            self._known[written] = self._names.get(clean(written), True)
-        return self._known[written]
+    def new_name(self) -> Callable[[str], str | None]:
+        """For a tag as it is written. It gives empty text for one that goes, and None for one that stays."""
+        return cache(lambda written: self._names.get(clean(written), True))
 
     def without_old_tags(self, sections: Sections, separator: str | None) -> Sections:
         """Patterns spare sentences. A tag that is renamed to one that is there already goes."""
@@ -131,18 +126,19 @@ def plan_edit(dataset: Dataset, rows: Sequence[int], edit: TagEdit) -> EditPlan:
     is_for_all = len(rows) == len(dataset.examples)
     if is_for_all:
         _plan_folder_files(dataset, edit, changes)
+    owned = {image: tags_of(example.caption) for image, example in examples.items()}
+    renamed = {tag for tag in set().union(*owned.values()) if edit.new_name(tag) not in (None, tag)}
     changed = 0
     out_of_reach = 0
-    for image, example in examples.items():
-        tags = tags_of(example.caption)
-        has_old_tags = any(edit.new_name(tag) not in (None, tag) for tag in tags)
+    for image, tags in owned.items():
+        has_old_tags = not renamed.isdisjoint(tags)
         if not (has_old_tags or edit.added or edit.leading):
             continue
         sidecars = files.of(image)
         if sidecars.is_listed:
             out_of_reach += 1
             continue
-        own = _changes(sidecars.editable(), tags, edit, sidecars.reader.separator)
+        own = _plain_change(sidecars, edit) or _changes(sidecars.editable(), tags, edit, sidecars.reader.separator)
         changes[sidecars.root] |= {change.path: change for change in own}
         if own or (has_old_tags and is_for_all and sidecars.inherited):
             changed += 1
@@ -150,6 +146,16 @@ def plan_edit(dataset: Dataset, rows: Sequence[int], edit: TagEdit) -> EditPlan:
             out_of_reach += 1
     listed = {root: list(by_path.values()) for root, by_path in changes.items()}
     return EditPlan(edit.title, listed, len(examples), changed, out_of_reach)
+
+
+def _plain_change(files: Sidecars, edit: TagEdit) -> list[Change]:
+    """The commonest edit, without taking the caption apart. Empty where that is needed."""
+    paths = files.paths
+    if edit.added or edit.leading or len(paths) != 1 or paths[0].lower().endswith(YAML):
+        return []
+    file = TextFile.read(paths[0], files.reader.settings.caption_encoding)
+    text = renamed_in_place(file.text, files.reader.settings.caption_separator, edit.new_name)
+    return file.changed(text) if text else []
 
 
 def _changes(

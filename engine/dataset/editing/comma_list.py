@@ -1,13 +1,15 @@
 """Tags and sentences in a piece of text, and that text with some of them changed and every other character kept."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from ...captions.caption import BARS, SENTENCE_END, clean, comma_pattern, has_full_stop
 from ...captions.sentences import find_sentences, is_closed
 from ...settings import DatasetSettings
+
+_cleaned = lru_cache(1 << 15)(clean)
 
 
 class Entry(NamedTuple):
@@ -123,6 +125,23 @@ class TextCaption:
             return self._lists[0].rewritten([*wanted.head, *wanted.tags, *wanted.tail])
         sections = wanted if self._lists[2:] else [wanted.head, [*wanted.tags, *wanted.tail]]
         return BARS.join(part.rewritten(entries) for part, entries in zip(self._lists, sections, strict=True))
+
+
+def renamed_in_place(text: str, separator: str | None, new_name: Callable[[str], str | None]) -> str | None:
+    """A quick way for a list of plain tags in which one gets a name that none has yet. None for any other case."""
+    if BARS in text or (SENTENCE_END.search(text) and find_sentences(text, comma_pattern(separator))):
+        return None
+    parts = _separators(separator).split(text)
+    tags = list(map(str.strip, parts[::2]))
+    names = list(map(new_name, tags))
+    if len(names) - names.count(None) != 1 or not (name := next(filter(None, names), None)):
+        return None
+    cleaned = list(filter(None, map(_cleaned, tags)))
+    if clean(name) in cleaned or not cleaned or has_full_stop(cleaned[-1]):
+        return None
+    place = names.index(name)
+    parts[2 * place] = parts[2 * place].replace(tags[place], as_one_tag(name, separator), 1)
+    return "".join(parts) if _cleaned(tags[place]) else None
 
 
 def as_one_tag(text: str, separator: str | None) -> str:
