@@ -30,6 +30,12 @@ def test_more_steps_go_on_and_end_where_one_run_would(tmp_path, job):
     assert run_for(tmp_path / "runs", "first", job(steps=3)).folder.name == "first-2"
 
 
+def test_a_cancelled_run_goes_on_to_fewer_steps(tmp_path, job):
+    run = train_here(run_for(tmp_path, "a", job(steps=9)), stop_after=1)
+    assert run_for(tmp_path, "a", job()) == run
+    assert Account.read(train_here(run)).describe() == "Finished at step 2."
+
+
 def test_a_presets_run_goes_on_although_its_saves_follow_its_length(tmp_path, job):
     run = run_for(tmp_path, "a", job(preset="character", steps=20))
     assert run_for(tmp_path, "a", job(preset="character", steps=50)) == run

@@ -20,7 +20,7 @@ _OF_LENGTH = ("steps", "epochs", "keep_states")
 
 
 def run_for(parent: Path, name: str, job: Job) -> Run:
-    """Whatever it is called. One that is shorter is extended, and one with other samples gets the job's."""
+    """Whatever it is called. It is given the job's end, unless it has passed that, and the job's samples."""
     fitting = []
     for run in runs_in(parent).values():
         with suppress(TagloomError, OSError, KeyError):  # a folder that is no run of ours
@@ -29,7 +29,7 @@ def run_for(parent: Path, name: str, job: Job) -> Run:
     if not fitting:
         return create_named_run(parent, name, job)
     run = min(fitting, key=lambda run: (_steps_left(run, job), _distance(run, job), run.folder.name != name))
-    if run.header()["last_step"] < job.last_step:
+    if run.header()["last_step"] != job.last_step and _steps_left(run, job):
         if run.has_result() and (state := run.latest_state()):
             state.chain_mark.touch()  # another node may still hand it on
         extend_run(run, job.last_step)
@@ -67,8 +67,8 @@ def trains_alike(run: Run, job: Job) -> bool:
 
 
 def _can_end_at(run: Run, job: Job) -> bool:
-    """A longer run serves only where it has kept all that this step needs."""
-    if run.header()["last_step"] <= job.last_step:
+    """A run that has gone further serves only where it has kept all that this step needs."""
+    if run.header()["last_step"] <= job.last_step or _steps_left(run, job):
         return True
     is_kept = job.last_step in run.saves() and run.state_at(job.last_step).chain_mark.exists()
     same_samples = _picked(run.settings(), _OF_SAMPLES) == _picked(job.settings, _OF_SAMPLES)

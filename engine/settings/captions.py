@@ -114,7 +114,7 @@ class LimitSettings(Group):
     )
     truncate: str = setting(
         "whole_tags",
-        "End before the first tag that does not fit, or hard at the limit.",
+        "How to cut a caption that is too long: between two tags, or hard at the limit.",
         choices=("whole_tags", "hard"),
     )
     balanced_order: bool = setting(False, "Let the tags of too long a caption take turns, so that each is soon seen.")

@@ -37,8 +37,10 @@ class BasicSettings(Group):
         10**9,
     )
     epochs: int | None = setting(None, "Stop after this many passes over the images.", 1, 10**6)
-    batch_size: int = setting(1, "Images per batch, in each process.", 1, 4096)
-    resolution: int = setting(None, "Images are scaled to about this size squared. Default: the model's own.", 64, 4096)
+    batch_size: int = setting(1, "How many images it learns from at once. More need more VRAM.", 1, 4096)
+    resolution: int = setting(
+        None, "The size to train at, such as 1024. Images keep their shapes. Default: the model's own.", 64, 4096
+    )
     train_text_encoder: bool = setting(None, "Train the text encoders too. Default: the preset's, or off.")
     clip_skip: int = setting(1, "Read the text encoder's n-th last layer. SD 2 and SDXL use at least 2.", 1, 12)
     prediction: str = setting(
@@ -99,11 +101,16 @@ class LoraSettings(Group):
         None, "The LoRA's size. Higher holds more detail in a larger file. Default: the preset's, or 16.", 1, 10**6
     )
     alpha: float = setting(
-        None, "The LoRA is scaled by alpha / rank. Default: the preset's, or the rank.", 0.001, 10**6
+        None,
+        "Lower makes the LoRA learn more gently: it is scaled by alpha / rank. Default: the preset's, or the rank.",
+        0.001,
+        10**6,
     )
     conv_rank: int = setting(0, "Adapt the convolutions too (LoCon), at this rank. 0 leaves them alone.", 0, 10**6)
     dora: bool = setting(False, "Learn each weight's length apart from its direction (DoRA). Steps take longer.")
-    lora_plus: float = setting(1.0, "The up factors learn this many times faster (LoRA+). Its paper uses 16.", 1, 256)
+    lora_plus: float = setting(
+        1.0, "Let one half of the LoRA learn this many times faster (LoRA+). Its paper uses 16.", 1, 256
+    )
     initial_lora: str | None = setting(None, "A LoRA file to start from. It is not changed.")
     conv_alpha: float | None = setting(
         None, "The convolutions' alpha. Default: at the same alpha / rank.", 0.001, 10**6
@@ -132,11 +139,11 @@ class NetworkSettings(Group):
 class OptimizerSettings(Group):
     optimizer: str = setting(
         None,
-        "Default: the preset's, or adamw. Most others need a package, and Tagloom says which.",
+        "The method of learning. Default: the preset's, or adamw. Most others need a package.",
         choices=OPTIMIZERS.keys(),
     )
     learning_rate: float = setting(
-        None, "Default: the preset's, or 1e-4 for a LoRA and 5e-6 for a full fine-tune. For prodigy, 1.", 0, 1
+        None, "How fast it learns. Default: the preset's; else 1e-4 for a LoRA, 5e-6 in full, 1 for prodigy.", 0, 1
     )
     text_encoder_lr: float | None = setting(None, "The text encoders' learning rate. Default: learning_rate.", 0, 1)
     schedule: str = setting(
@@ -171,7 +178,7 @@ class OptimizerSettings(Group):
 class LossSettings(Group):
     loss: str = setting(
         "mse",
-        "The others give large errors less weight. pseudo_huber is what kohya calls huber.",
+        "How errors are counted. All but mse go easier on large ones. pseudo_huber is what kohya calls huber.",
         choices=("mse", "huber", "pseudo_huber", "smooth_l1", "l1"),
     )
     huber_delta: float = setting(0.1, "The error at which the Huber loss turns linear.", 0.0001, 100)
@@ -191,7 +198,7 @@ class LossSettings(Group):
     flip_p: float = setting(0.0, "The chance of a mirrored image, where the dataset's files set none.", 0, 1)
     huber_schedule: str = setting(
         "constant",
-        "Otherwise huber_delta holds for pure noise, and rises to 1 for a clean image.",
+        "With snr or exponential, huber_delta rises to 1 as the noise falls.",
         choices=("constant", "snr", "exponential"),
     )
     debiased_estimation: bool = setting(False, "Weigh noisy timesteps more, and nearly clean ones less.")
@@ -215,7 +222,9 @@ class SampleSettings(Group):
         "One a line, or with ' | ' between. Each may end like: --w 832 --h 1216 --d 42. Default: the first caption.",
     )
     sample_negative: str | None = setting(None, "The samples' negative prompt. Default: the preset's, or none.")
-    sample_every: int | None = setting(None, "Steps between samples. Default: as between states.", 1, 10**9)
+    sample_every: int | None = setting(
+        None, f"Steps between samples. Default: at each save, or every {DEFAULT_INTERVAL}.", 1, 10**9
+    )
     sample_steps: int = setting(
         None, f"Denoising steps for each sample. Default: the preset's, or {DEFAULT_SAMPLE_STEPS}.", 1, 200
     )
@@ -243,11 +252,9 @@ class MachineSettings(Group):
         choices=("auto", "bf16", "fp16", "fp32"),
     )
     gradient_checkpointing: bool | None = setting(
-        None, "Trade speed for memory. Default: for as many blocks as the card demands."
+        None, "Use less VRAM, and train more slowly. Default: only as far as your card needs it."
     )
-    autotune: bool = setting(
-        True, "Try the fast ways on your GPU, and keep those that are right and faster. Off: only those that you set."
-    )
+    autotune: bool = setting(True, "Try ways to train faster on your GPU, and keep those that give the same result.")
     cuda_graphs: bool | None = setting(None, "Replay a LoRA's steps as CUDA graphs. Default: where that is faster.")
     compile: bool | None = setting(
         None, "Compile the model's blocks. On a GPU it needs Triton. Default: where the run is long enough to gain."
@@ -259,7 +266,7 @@ class MachineSettings(Group):
         None, "Multiply in 8 bits too: faster, and less exact. Default: where the weights would not fit otherwise."
     )
     blocks_to_swap: int | None = setting(
-        None, "Keep this many of the model's blocks in RAM while they are idle. Default: as the card demands.", 0, 1000
+        None, "Keep this many of the model's blocks in RAM, to save VRAM. Default: as your card needs.", 0, 1000
     )
     processes: int = setting(1, "Train on this many GPUs. Each takes batch_size images of every batch.", 1, 1024)
     shard: bool | None = setting(
@@ -272,11 +279,11 @@ class MachineSettings(Group):
 class SaveSettings(Group):
     save_every: int | None = setting(
         None,
-        f"Save a model every n steps. Default: ten times in a LoRA preset; else a state, every {DEFAULT_INTERVAL}.",
+        "Save a model every n steps. Default: ten times with a LoRA preset; otherwise only at the end.",
         1,
         10**9,
     )
-    keep_states: int = setting(2, "How many of the latest states to keep for resuming.", 1, 10**6)
+    keep_states: int = setting(2, "How many of the latest points to keep that training can resume from.", 1, 10**6)
     log_captions: bool = setting(False, "Write each trained caption to captions.jsonl in the run folder.")
     metadata_tags: bool = setting(
         True, "List the trained tags in the file, for hosts to suggest. Turned off, it holds no text of your dataset."
