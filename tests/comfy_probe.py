@@ -71,4 +71,14 @@ if hasattr(llama, "Qwen3VL_4BConfig"):
     tower = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "deepstack_visual_indexes": [0], "num_heads": 1}
     qwen3vl.QWEN3VL_VISION["qwen3vl_4b"] = tower
 
+
+def with_counted_blocks(detect, weights, prefix, *more, **named):
+    """Some hosts take every Anima to have 28."""
+    config = detect(weights, prefix, *more, **named)
+    if config and config.get("image_model") == "anima":
+        config["num_blocks"] = model_detection.count_blocks(list(weights), prefix + "blocks.{}.")
+    return config
+
+
+model_detection.detect_unet_config = partial(with_counted_blocks, model_detection.detect_unet_config)
 NODE_CLASS_MAPPINGS = {"Probe": Probe, "Layout": Layout}

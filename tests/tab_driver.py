@@ -3,7 +3,7 @@
 import re
 
 import yaml
-from kit import IMAGE, write
+from kit import IMAGE, wait_for, write
 from playwright.sync_api import expect
 
 from tagloom.engine.runs.run import Run
@@ -52,8 +52,18 @@ class Tab:
         _settled(buttons.filter(has_text=pattern).first).click()
 
     def choose(self, name, option):
-        _settled(self.field(name)).click()
-        self.page.get_by_role("option", name=option).or_(self[name].locator("li", has_text=option)).first.click()
+        """Gradio 3 empties an open list when its choices arrive, so it is opened again until they are there."""
+        entry = self.page.get_by_role("option", name=option).or_(self[name].locator("li", has_text=option)).first
+
+        def is_listed():
+            self.field(name).blur()
+            self.page.wait_for_timeout(300)
+            _settled(self.field(name)).click()
+            self.page.wait_for_timeout(500)
+            return entry.is_visible()
+
+        wait_for(is_listed)
+        entry.click()
 
     def load(self, data, words="images"):
         self.press("Dataset")

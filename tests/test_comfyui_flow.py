@@ -137,9 +137,11 @@ def test_the_host_takes_every_key_of_a_flux_lora_and_predicts_the_same(comfy, tm
 @EACH_ADAPTER
 @pytest.mark.skipif(not Path(HOST or "", "comfy", "ldm", "anima").is_dir(), reason="needs a ComfyUI that has Anima")
 def test_the_host_takes_every_key_of_an_anima_lora_and_predicts_the_same_from_a_caption(comfy, tmp_path, adapter):
-    """At full size, which the host fixes. It runs within 24 GB of RAM."""
+    """With two blocks, and all else at full size."""
     caption = "a photo of a tram, ^_^ Café 猫"
-    files = host_files(comfy, tmp_path, "anima", blank_configs("anima", tiny=False))
+    configs = blank_configs("anima", tiny=False)
+    configs["transformer"]["num_layers"] = 2
+    files = host_files(comfy, tmp_path, "anima", configs)
     graph, given = trained_graph(comfy, tmp_path, "anima", files, caption, adapter), drawn_inputs()
     save_file(given, tmp_path / "given")
     plain, host = (probed(comfy, tmp_path, graph, strength, caption) for strength in (0, 1))

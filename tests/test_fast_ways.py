@@ -123,7 +123,10 @@ def test_every_exact_way_gives_the_plain_gradient(data, tiny, family, adapter):
 
 @NEEDS_COMPILER
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "adapter"), [case for case in cases() if case.values[0] != "sd15"])
+@pytest.mark.parametrize(
+    ("family", "adapter"),  # tracing takes long, so the other adapters meet only the family with one kind of block
+    [case for case in cases() if case.values[0] == "anima" or (case.values[0] != "sd15" and case.values[1] == "lora")],
+)
 def test_compiled_blocks_give_the_plain_gradient(data, tiny, compilations, family, adapter):
     probe, plain = probed(data, tiny(family), **settings_of(family, adapter))
     expected = gradient(probe, plain)

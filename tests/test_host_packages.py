@@ -69,7 +69,8 @@ class Host:
         output(self.uv, "pip", *arguments, cwd=ROOT, UV_PYTHON=str(self.python))
 
     def versions(self):
-        return json.loads(self.run("-c", VERSIONS))
+        """Isolated, or it would list the checkout's own egg-info."""
+        return json.loads(self.run("-I", "-c", VERSIONS))
 
     def share_torch(self):
         """This Python's, as hard links: nothing is downloaded, and nothing that pip does there can harm it."""
