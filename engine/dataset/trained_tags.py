@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import cache
 
 import numpy as np
 
@@ -15,7 +16,7 @@ _MOST_CHARACTERS = 40  # beyond these it is rather a description
 
 def count_trained_tags(captions: CaptionSet) -> Counter[str]:
     """Over one draw of each image that is trained: triggers, and short tags and main prompts, but no sentences."""
-    triggers = [word for rules in reversed(captions.recipe.rules) for word in split_tags(rules.trigger or "")]
+    triggers = triggers_of(captions)
     pieces: Counter[tuple[str, bool]] = Counter()
     for block in captions.blocks(captions.once().take(np.flatnonzero(captions.multiplies))):
         draft = captions.draft(block)
@@ -25,12 +26,21 @@ def count_trained_tags(captions: CaptionSet) -> Counter[str]:
     tags: Counter[str] = Counter()
     for (text, prose), count in pieces.items():
         for trigger in triggers:
-            if re.search(rf"(?<![\w-]){re.escape(trigger)}(?![\w-])", text):
+            if whole_word(trigger).search(text):
                 tags[trigger] += count
                 text = "" if text == trigger else text.removeprefix(f"{trigger}, ")
         if not prose and _is_short(text):
             tags[text] += count
     return tags
+
+
+def triggers_of(captions: CaptionSet) -> list[str]:
+    return [word for rules in reversed(captions.recipe.rules) for word in split_tags(rules.trigger or "")]
+
+
+@cache
+def whole_word(text: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![\w-]){re.escape(text)}(?![\w-])")
 
 
 def _is_short(text: str) -> bool:

@@ -1,9 +1,7 @@
 """Pairs of captions that differ in one tag, as many as a budget allows."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import chain, count
 from typing import NamedTuple
 
@@ -12,6 +10,7 @@ import numpy as np
 from ..captions.caption import Caption, Piece, split_tags
 from ..captions.draft import TagStatus
 from ..dataset.caption_set import CaptionSet
+from ..dataset.trained_tags import triggers_of, whole_word
 from ..randomness import text_key
 
 _MOST_IMAGES = 2000  # that are looked through for tags
@@ -44,10 +43,10 @@ def choose_probes(captions: CaptionSet, most_captions: int) -> Probes:
     rows = sorted(own, key=lambda row: text_key(examples[row].name))[:_MOST_IMAGES]
     drawn = captions.only(examples[row] for row in rows).without_dropout()
     pieces = dict(zip(rows, _pieces_of(drawn), strict=True))
-    triggers = [word for rules in reversed(captions.recipe.rules) for word in split_tags(rules.trigger or "")]
+    triggers = triggers_of(captions)
     owners: dict[str, list[int]] = {}
     for row, (seen, cut) in pieces.items():
-        named = [word for word in triggers if any(_word(word).search(piece.text) for piece in seen)]
+        named = [word for word in triggers if any(whole_word(word).search(piece.text) for piece in seen)]
         for tag in dict.fromkeys([*named, *(piece.text for piece in (*seen, *cut) if not piece.is_sentence)]):
             owners.setdefault(tag, []).append(row)
     mains = Counter(seen[0].text for seen, _ in pieces.values() if seen and not seen[0].is_sentence)
@@ -99,13 +98,8 @@ def _probe(captions: CaptionSet, row: int, pieces: _Pieces, tag: str, is_trigger
         body = next(_pieces_of(captions.of_prompts([Caption.of([*body[:1], Piece(tag), *body[1:]])]))).seen
     others = [piece for piece in body if piece.text != tag]
     if is_trigger:  # it may stand within a sentence
-        others = [piece._replace(text=" ".join(_word(tag).sub("", piece.text).split())) for piece in others]
+        others = [piece._replace(text=" ".join(whole_word(tag).sub("", piece.text).split())) for piece in others]
     return Probe(row, tag, Caption.of(body), Caption.of(others)) if others != body else None
-
-
-@cache
-def _word(text: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![\w-]){re.escape(text)}(?![\w-])")
 
 
 def distinct_captions(probes: Sequence[Probe]) -> list[tuple[int, Caption]]:
