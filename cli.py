@@ -8,23 +8,21 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, replace
-from importlib import import_module
+from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TextIO
 
 from tqdm import tqdm
 
 from .command_flags import Command, Values, read_flags
-from .engine.cache import use_compiler_cache
 from .engine.captions.draw import describe
-from .engine.checkpoints.finder import tokenizer_of
-from .engine.configs.reading import read_recipe
 from .engine.dataset.caption_set import CaptionSet
 from .engine.dataset.checks.check import describe_warnings
 from .engine.dataset.checks.rules import preview_warnings
 from .engine.dataset.dataset import Dataset
 from .engine.dataset.editing.bulk import TagEdit, chosen_rows, plan_edit
-from .engine.dataset.editing.journal import undo
+from .engine.dataset.editing.undo import undo
 from .engine.dataset.exposure import describe_exposure, measure_exposure, write_csv
 from .engine.dataset.formats.reading import read_dataset
 from .engine.dataset.search import TagIndex
@@ -32,12 +30,14 @@ from .engine.demo import dataset as demo
 from .engine.errors import TagloomError, not_installed
 from .engine.families.table import DEFAULT_FAMILY, FAMILIES
 from .engine.files import numbered, typed_path, write_new
-from .engine.learning import wording
-from .engine.learning.measuring import report_on
-from .engine.libraries import import_diffusers
+from .engine.importers.reading import read_recipe
+from .engine.jobs.events import Watcher
+from .engine.model_files.finder import tokenizer_of
+from .engine.report import wording
+from .engine.report.asking import report_on
 from .engine.runs.account import Account
+from .engine.runs.advice import describe_plan, diagnose
 from .engine.runs.charts import sample_sheet
-from .engine.runs.reports import describe_plan, diagnose
 from .engine.runs.requests import check_dataset, counted_captions, new_run
 from .engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from .engine.runs.run import Run
@@ -91,8 +91,8 @@ def exposure(values: Values) -> None:
 
 def tag(values: Values) -> None:
     """Write captions for the images that have none, with a WD tagger."""
-    with _counter("Tagging") as counter:
-        report = tag_images(_dataset(values), TaggerSettings.pick(values), lambda _, done, total: counter(done, total))
+    with _progress_bar() as watch:
+        report = tag_images(_dataset(values), TaggerSettings.pick(values), watch)
     print(report)
 
 
@@ -139,7 +139,9 @@ def plan(values: Values) -> None:
     """Say what training would hold where, how much VRAM and RAM it needs, and how long it takes."""
     with _counter("Checking images") as counter:
         job = plan_job(CaptionSet.from_settings(values), TrainSettings.pick(values), counter=counter)
-    _print(describe_plan(job, values.get("card")), sys.stdout)
+    with _progress_bar() as watch:
+        lines = describe_plan(job, values.get("card"), watch)
+    _print(lines, sys.stdout)
 
 
 def recipe(values: Values) -> None:
@@ -155,7 +157,9 @@ def recipe(values: Values) -> None:
 def doctor(values: Values) -> None:
     """Show the versions, the GPU, and which fast ways work on it. Paste it into a bug report."""
     print("Trying the fast ways, which takes up to two minutes…", file=sys.stderr)
-    _print(diagnose(), sys.stdout)
+    with _progress_bar() as watch:
+        lines = diagnose(watch)
+    _print(lines, sys.stdout)
 
 
 def resume(values: Values) -> None:
@@ -168,8 +172,8 @@ def resume(values: Values) -> None:
 def report(values: Values) -> None:
     """Measure what each save of a run has learned of each tag, and name the best save."""
     run = Run(typed_path(values["run"]))
-    with _counter("Measuring") as counter:
-        found = report_on(run, ReportSettings.pick(values), lambda _, done, total: counter(done, total))
+    with _progress_bar() as watch:
+        found = report_on(run, ReportSettings.pick(values), watch)
     if values.get("json"):
         _print((json.dumps(record, ensure_ascii=False) for record in found.records()), sys.stdout)
         return
@@ -234,14 +238,23 @@ def _print(lines: Iterable[str], stream: TextIO) -> None:
 
 
 @contextmanager
-def _counter(title: str) -> Iterator[Callable[[int, int], None]]:
-    with tqdm(desc=title, leave=False, delay=1, disable=None) as bar:
+def _progress_bar() -> Iterator[Watcher]:
+    shape = "{desc} {percentage:3.0f}%|{bar:20}| {n_fmt}/{total_fmt}, {remaining} left"
+    with tqdm(leave=False, delay=1, miniters=0, disable=None) as bar:
 
-        def count(done: int, total: int) -> None:
+        def watch(phase: str, done: int, total: int) -> None:
+            bar.desc = phase
             bar.total = total
+            bar.bar_format = shape if total else "{desc}…"
             bar.update(done - bar.n)
 
-        yield count
+        yield watch
+
+
+@contextmanager
+def _counter(title: str) -> Iterator[Callable[[int, int], object]]:
+    with _progress_bar() as watch:
+        yield partial(watch, title)
 
 
 def _follow(run: Run, processes: int | None = None) -> None:
@@ -342,18 +355,12 @@ COMMANDS: dict[str, Command] = {
     ),
 }
 
-# What front ends start in a process of its own, because it imports torch.
+# What front ends start in a process of its own. Users' torchrun starts `worker` too.
 _INNER = {
-    "worker": (".engine.training.process", "work"),
-    "launcher": (".engine.training.machine.launcher", "launch"),
-    "print-plan": (".engine.training.reports.plan", "print_plan"),
-    "print-diagnosis": (".engine.training.reports.doctor", "print_diagnosis"),
-    "measure": (".engine.training.reports.learning", "measure"),
-    "tagger": (".engine.tagging.networks", "print_tags"),
-    "convert": (".engine.weights.pickles", "convert"),
-    "demo-model": (".engine.demo.model", "write_model"),
+    "worker": "tagloom.engine.training.process:work",
+    "launcher": "tagloom.engine.training.machine.launcher:launch",
+    "job": "tagloom.engine.jobs.serving:serve",
 }
-_LOADING_MODELS = ("print-plan", "print-diagnosis", "measure", "demo-model")  # a worker does so once it can report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -363,11 +370,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         if arguments[0] in _INNER:
-            use_compiler_cache()
-            if arguments[0] in _LOADING_MODELS:
-                import_diffusers()
-            module, function = _INNER[arguments[0]]
-            return getattr(import_module(module, __package__), function)(*arguments[1:]) or 0
+            return resolve_name(_INNER[arguments[0]])(*arguments[1:])
         gc.set_threshold(200_000)  # a dataset is millions of small tuples and no cycles; sweeping them wastes a tenth
         values = read_flags(arguments, COMMANDS)
         COMMANDS[values["command"]][0](values)

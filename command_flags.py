@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from . import __version__
-from .engine.configs.reading import read_recipe
 from .engine.errors import TagloomError, suggestion
 from .engine.files import typed_path
+from .engine.importers.reading import read_recipe
 from .engine.settings import SECTIONS, Setting, schema
 from .engine.settings.config import overlaid
 

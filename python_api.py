@@ -11,8 +11,8 @@ from .engine.dataset.checks.rules import preview_warnings
 from .engine.dataset.exposure import TagExposure, measure_exposure
 from .engine.errors import TagloomError, suggestion
 from .engine.files import typed_path
+from .engine.jobs.events import Progress
 from .engine.runs.account import Account
-from .engine.runs.events import Progress
 from .engine.runs.requests import check_dataset, counted_captions, new_run
 from .engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from .engine.runs.run import Run
@@ -20,7 +20,7 @@ from .engine.runs.worker import Worker
 from .engine.settings import SETTINGS
 from .engine.settings.config import EPOCH
 
-Watcher = Callable[[Progress], object]
+OnProgress = Callable[[Progress], object]
 
 
 def captions(data: str | Path, *, epoch: int = 0, epochs: int = 1, **settings: Any) -> Iterator[Draw]:
@@ -39,7 +39,7 @@ def check(data: str | Path, **settings: Any) -> dict[str, Any]:
 
 
 def train(
-    data: str | Path, model: str | Path, out: str | Path, *, watch: Watcher | None = None, **settings: Any
+    data: str | Path, model: str | Path, out: str | Path, *, watch: OnProgress | None = None, **settings: Any
 ) -> Path:
     """Returns the trained file. `watch` is called several times a second; if it raises, the run saves and stops."""
     run, _ = new_run(typed_path(out), _values(data, settings | {"model": model}))
@@ -51,7 +51,7 @@ def resume(
     *,
     steps: int | None = None,
     processes: int | None = None,
-    watch: Watcher | None = None,
+    watch: OnProgress | None = None,
     **moved: str | Path,
 ) -> Path:
     """Like `train`, from a run's last state, and to `steps` in all if that is given.

@@ -23,7 +23,7 @@ from tagloom.engine.training.machine.meta import fused_kernels
 from tagloom.engine.training.placement.blocks import eight_bit_layers
 from tagloom.engine.training.placement.loading import load_predictor
 from tagloom.engine.training.placement.placement import Placement
-from tagloom.engine.training.placement.plan import Planned
+from tagloom.engine.training.placement.planner import Planned
 from tagloom.engine.training.step import Trainer
 from tagloom.engine.training.stepper import GraphRequest, Stepper
 from tagloom.engine.training.tuning.record import Trial, TuningRecord, proof_name

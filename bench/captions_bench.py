@@ -11,7 +11,7 @@ from synthetic import tag_lists
 from transformers import CLIPTokenizerFast
 
 from tagloom.engine.captions.caption import Caption
-from tagloom.engine.captions.recipe import Recipe
+from tagloom.engine.captions.recipe import CaptionRecipe
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.dataset.dataset import Dataset, Example
 from tagloom.engine.demo.model import write_model
@@ -37,7 +37,7 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[str, str, float, 
             Example(f"{n}.png", "", Caption("a photo", tuple(tags), weights, weighted=weighted))
             for n, tags in enumerate(lists)
         )
-        captions = CaptionSet(Dataset(tuple(examples)), Recipe.from_settings({"shuffle_tags": True}))
+        captions = CaptionSet(Dataset(tuple(examples)), CaptionRecipe.from_settings({"shuffle_tags": True}))
 
         def ours(epoch: int, captions: CaptionSet = captions) -> None:
             for block in captions.blocks(captions.picks(epoch)):

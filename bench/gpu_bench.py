@@ -17,7 +17,7 @@ from race import FAMILIES, Race
 from stopwatch import CUDA, Failed, Result
 from turns import Turns
 
-from tagloom.engine.training.placement.plan import OTHERS
+from tagloom.engine.training.placement.planner import OTHERS
 
 Tries = list[Callable[[], Result]]  # a contestant's settings, from the fastest to the leanest
 _OURS = "Tagloom"

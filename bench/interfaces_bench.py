@@ -18,7 +18,7 @@ from PIL import Image
 from synthetic import tag_lists
 
 import tagloom
-from tagloom.engine.runs.events import EventReader
+from tagloom.engine.jobs.events import EventReader
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import comfy_host

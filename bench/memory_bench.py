@@ -18,7 +18,7 @@ from tagloom.engine.training.placement.activations import Activations, count_act
 from tagloom.engine.training.placement.blocks import Blocks
 from tagloom.engine.training.placement.footprint import Footprint, Workload, count_footprint, meta_batch, meta_predictor
 from tagloom.engine.training.placement.placement import Placement
-from tagloom.engine.training.placement.plan import OTHERS, fit_to_card
+from tagloom.engine.training.placement.planner import OTHERS, fit_to_card
 
 _GIB = 2**30
 _FAMILIES = ("sdxl", "anima", "flux", "z_image", "flux2", "krea2")

@@ -11,11 +11,12 @@ import psutil
 from synthetic import tag_lists
 
 from tagloom.engine.captions.caption import Caption, even
-from tagloom.engine.captions.recipe import Recipe
+from tagloom.engine.captions.recipe import CaptionRecipe
 from tagloom.engine.dataset.caption_set import CaptionSet
-from tagloom.engine.dataset.checks.check import Check
 from tagloom.engine.dataset.dataset import Dataset, Example
 from tagloom.engine.dataset.images.loading import Picture
+from tagloom.engine.dataset.plan import Plan
+from tagloom.engine.settings import TrainSettings
 
 
 def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
@@ -27,8 +28,11 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
     pictures = [
         Picture(chance.randrange(600, 3000, 8), chance.randrange(600, 3000, 8), f"{n:032x}") for n in range(count)
     ]
-    start, captions = time.perf_counter(), CaptionSet(Dataset(examples), Recipe.from_settings({"shuffle_tags": True}))
-    batches = list(Check(captions, pictures, 1024, 32).plan.epoch(0))
+    start, captions = (
+        time.perf_counter(),
+        CaptionSet(Dataset(examples), CaptionRecipe.from_settings({"shuffle_tags": True})),
+    )
+    batches = list(Plan.of(captions, pictures, TrainSettings(resolution=1024, batch_size=32)).epoch(0))
     assert sum(len(batch.rows) for batch in batches) == count
     yield f"Every batch of an epoch of {count} images", "s", time.perf_counter() - start, 10
     captions.draft(batches[0])

@@ -20,11 +20,11 @@ from safetensors.torch import load, save_file
 from stopwatch import CUDA, Result, watch
 from turns import Turns
 
-from tagloom.engine.checkpoints.finder import find_checkpoint
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.families import table
 from tagloom.engine.families.table import open_model
-from tagloom.engine.processes import own_command
+from tagloom.engine.jobs.processes import own_command
+from tagloom.engine.model_files.finder import find_checkpoint
 from tagloom.engine.runs.run import Run
 from tagloom.engine.runs.setup import create_run, plan_job
 from tagloom.engine.settings import TrainSettings

@@ -18,7 +18,7 @@ from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.demo.model import write_model
 from tagloom.engine.demo.recognition import recognise
 from tagloom.engine.demo.shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
-from tagloom.engine.runs.job import Job
+from tagloom.engine.runs.job import TrainingJob
 from tagloom.engine.runs.setup import plan_job
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.settings.prompts import SamplePrompt
@@ -84,7 +84,7 @@ def _scores(values: dict[str, object], scenes: list[Scene]) -> dict[str, float]:
     return scores
 
 
-def _measure(trainer: Trainer, job: Job, scenes: list[Scene]) -> dict[str, float]:
+def _measure(trainer: Trainer, job: TrainingJob, scenes: list[Scene]) -> dict[str, float]:
     chance = random.Random(0)
     asked = chance.sample(scenes, 30)
 

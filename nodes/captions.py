@@ -5,7 +5,7 @@ from typing import Any
 from ..engine.captions.draw import describe
 from ..engine.captions.dropout import CaptionDropout, TagDropout
 from ..engine.captions.limit import TokenTruncate as Truncate
-from ..engine.captions.recipe import Step
+from ..engine.captions.recipe import CaptionStep
 from ..engine.captions.rules import TagRules
 from ..engine.captions.shuffle import Shuffle
 from ..engine.captions.variants import Variants
@@ -24,7 +24,7 @@ class CaptionNode(Node):
     OUTPUT_TOOLTIPS = ("The images, and how their captions are drawn.", "The first images' captions in three epochs.")
 
     @staticmethod
-    def outputs(captions: CaptionSet, *steps: Step) -> tuple[CaptionSet, str]:
+    def outputs(captions: CaptionSet, *steps: CaptionStep) -> tuple[CaptionSet, str]:
         for step in steps:
             captions = captions.then(step)
         first = captions.only(captions.dataset.examples[:_PREVIEW_IMAGES]).counted_by()

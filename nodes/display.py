@@ -37,6 +37,7 @@ class Meter:
         self._node_id = node_id
         self._bar = ProgressBar(1)
         self._sent = 0.0
+        self._has_freed_gpu = False
 
     def show(self, done: int, total: int, text: str, more: Callable[[], View] = dict) -> None:
         model_management.throw_exception_if_processing_interrupted()
@@ -53,6 +54,7 @@ class Meter:
 
     def on_the_gpu(self, phase: str, done: int, total: int) -> None:
         """For work that may turn out to need none."""
-        if not self._sent:
+        if not self._has_freed_gpu:
             free_gpu()
+            self._has_freed_gpu = True
         self.show(done, total, f"{phase} {done} / {total}" if total else f"{phase}…")

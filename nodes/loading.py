@@ -6,7 +6,7 @@ from typing import Any
 
 import folder_paths
 
-from ..engine.captions.recipe import Recipe
+from ..engine.captions.recipe import CaptionRecipe
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.checks.check import Check
 from ..engine.dataset.dataset import Dataset
@@ -25,7 +25,7 @@ class SourceNode(CaptionNode):
     OUTPUT_NODE = True  # it can be run alone, and the host shows its summary again when it is cached
 
     def checked(self, dataset: Dataset, seed: int, node_id: str | None, tokenizer: str) -> dict[str, Any]:
-        captions = CaptionSet(dataset, Recipe(seed), tokenizer)
+        captions = CaptionSet(dataset, CaptionRecipe(seed), tokenizer)
         check = Check.of(captions.counted_by(), TrainSettings(), Meter(node_id).checking)
         if dataset.skip_bad_files:
             captions = replace(captions, dataset=check.captions.dataset)

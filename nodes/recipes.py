@@ -5,12 +5,12 @@ from typing import Any
 
 from comfy_execution.graph import ExecutionBlocker
 
-from ..engine.configs.reading import read_recipe
-from ..engine.configs.translation import Imported
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.formats.reading import dataset_stamp
 from ..engine.errors import TagloomError
 from ..engine.files import typed_path
+from ..engine.importers.reading import read_recipe
+from ..engine.importers.translation import Imported
 from ..engine.settings import DatasetSettings, TrainSettings, schema
 from ..engine.settings.tokenizers import DEFAULT_TOKENIZER
 from .display import showing

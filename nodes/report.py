@@ -5,8 +5,8 @@ from typing import Any
 from comfy_execution.graph import ExecutionBlocker
 
 from ..engine.dataset.images.loading import load_pixels
-from ..engine.learning import wording
-from ..engine.learning.measuring import report_on
+from ..engine.report import wording
+from ..engine.report.asking import report_on
 from ..engine.runs.run import Run
 from ..engine.runs.state import State
 from ..engine.settings import schema

@@ -12,15 +12,15 @@ import folder_paths
 from comfy import model_management
 from comfy_execution.graph import ExecutionBlocker
 
-from ..engine.checkpoints.matching import with_matching_parts
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.images.loading import load_pixels
 from ..engine.errors import TagloomError
 from ..engine.files import safe_name
+from ..engine.model_files.matching import with_matching_parts
 from ..engine.runs.account import Account, prompt_of
+from ..engine.runs.advice import describe_plan, diagnose
 from ..engine.runs.charts import HEIGHT, WIDTH, loss_chart
 from ..engine.runs.delivery import deliver
-from ..engine.runs.reports import describe_plan, diagnose
 from ..engine.runs.reusing import run_for
 from ..engine.runs.run import Run
 from ..engine.runs.setup import plan_job
@@ -99,11 +99,10 @@ class TrainStep(Node):
         node_id: str | None = None,
         **values: Any,
     ) -> dict[str, Any]:
-        if action == "doctor":
-            free_gpu()
-            return _only_showing(diagnose())
-        name = safe_name(name)
         meter = Meter(node_id)
+        if action == "doctor":
+            return _only_showing(diagnose(meter.on_the_gpu))
+        name = safe_name(name)
         own = {key: value for key, value in values.items() if value not in (0, "auto", "none")}
         earlier = asdict(Run.of(state).settings()) | _NOT_HANDED_ON if state else {}
         wanted = with_samples(
@@ -112,8 +111,7 @@ class TrainStep(Node):
         passed_over: list[str] = []
         job = plan_job(captions, with_matching_parts(wanted, part_paths(), passed_over.append), state, meter.checking)
         if action == "plan":
-            free_gpu()
-            return _only_showing([*describe_plan(job), *passed_over])
+            return _only_showing([*describe_plan(job, watch=meter.on_the_gpu), *passed_over])
         run = run_for(Path(folder_paths.get_output_directory(), "tagloom"), name, job)
         if Account.read(run).has_work and run.header()["last_step"] == job.last_step:
             _train(run, meter)

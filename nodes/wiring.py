@@ -7,9 +7,9 @@ from typing import Any
 
 import folder_paths
 
-from ..engine.checkpoints.finder import tokenizer_of
 from ..engine.errors import TagloomError
 from ..engine.families.table import family_of
+from ..engine.model_files.finder import tokenizer_of
 from ..engine.runs.run import Run
 from ..engine.settings.tokenizers import DEFAULT_TOKENIZER
 

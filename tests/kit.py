@@ -21,13 +21,13 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tagloom.engine.captions.caption import Caption
-from tagloom.engine.captions.recipe import Recipe
-from tagloom.engine.checkpoints.finder import find_checkpoint
+from tagloom.engine.captions.recipe import CaptionRecipe
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.dataset.dataset import Dataset, Example
 from tagloom.engine.families.checkpoint import Checkpoint
 from tagloom.engine.families.table import FAMILIES, open_model
-from tagloom.engine.runs.events import EventWriter
+from tagloom.engine.jobs.events import EventWriter
+from tagloom.engine.model_files.finder import find_checkpoint
 from tagloom.engine.runs.setup import create_run, plan_job
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.settings.presets import complete
@@ -66,7 +66,7 @@ def caption(main, *tags, weights=None, **fields):
 
 def caption_set(captions, recipe=None, multiply=1, **settings):
     examples = tuple(Example(f"{number}.png", "", one, multiply) for number, one in enumerate(captions))
-    return CaptionSet(Dataset(examples), recipe or Recipe.from_settings(settings))
+    return CaptionSet(Dataset(examples), recipe or CaptionRecipe.from_settings(settings))
 
 
 def blank_configs(family, tiny):

@@ -7,7 +7,7 @@ import yaml
 from kit import IMAGE, wait_for, write
 from playwright.sync_api import expect
 
-from tagloom.engine.runs.events import EventReader
+from tagloom.engine.jobs.events import EventReader
 from tagloom.engine.runs.run import Run
 
 expect.set_options(timeout=400_000)  # a report on two busy cores takes minutes

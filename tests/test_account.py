@@ -6,8 +6,8 @@ import pytest
 from kit import make_run, same_tensors, train_here
 from safetensors.torch import load_file
 
+from tagloom.engine.jobs.events import EventWriter
 from tagloom.engine.runs.account import Account
-from tagloom.engine.runs.events import EventWriter
 from tagloom.engine.runs.resuming import extend_run
 from tagloom.engine.runs.run import Run
 

@@ -19,7 +19,7 @@ from test_editing import contents
 from tagloom.engine.captions.caption import clean
 from tagloom.engine.dataset.editing.bulk import TagEdit, plan_edit
 from tagloom.engine.dataset.editing.history import BACKUP
-from tagloom.engine.dataset.editing.journal import undo
+from tagloom.engine.dataset.editing.undo import undo
 from tagloom.engine.dataset.formats.reading import read_dataset
 from tagloom.engine.dataset.search import TagIndex, tags_of
 from tagloom.engine.settings import DatasetSettings

@@ -10,7 +10,7 @@ import pytest
 from kit import IMAGE, TAGLOOM, children_of, make_run, same_tensors, train_here, trained_weights, wait_for, write
 
 from tagloom.engine.errors import TagloomError
-from tagloom.engine.runs.events import EventReader
+from tagloom.engine.jobs.events import EventReader
 from tagloom.engine.runs.run import Run
 from tagloom.engine.runs.worker import Worker
 

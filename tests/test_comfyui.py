@@ -26,7 +26,7 @@ from kit import (
 from PIL import Image
 from safetensors.torch import save_file
 
-from tagloom.engine.runs.events import EventReader
+from tagloom.engine.jobs.events import EventReader
 
 pytestmark = [pytest.mark.comfyui, NEEDS_HOST]
 

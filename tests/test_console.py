@@ -9,7 +9,7 @@ import psutil
 import pytest
 from kit import TAGLOOM, make_run, wait_for
 
-from tagloom.engine.runs.events import EventReader
+from tagloom.engine.jobs.events import EventReader
 from tagloom.engine.runs.worker import Worker
 
 POSIX = pytest.mark.skipif(os.name == "nt", reason="needs a pty and SIGHUP")
@@ -64,7 +64,7 @@ def test_closing_the_terminal_saves_and_ends_every_process(tmp_path, data, model
 @POSIX
 def test_a_worker_under_nohup_still_ignores_a_hangup():
     script = (
-        "import signal; from tagloom.engine.training.machine.stop import Stop; stop = Stop(None, 0, print);"
+        "import signal; from tagloom.engine.jobs.stop import Stop; stop = Stop(None, 0, print);"
         "stop.wait_for_saves(); signal.raise_signal(signal.SIGHUP); print(stop.wanted)"
     )
     assert subprocess.check_output(["nohup", sys.executable, "-c", script], text=True).strip() == "False"

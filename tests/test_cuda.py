@@ -20,10 +20,10 @@ from kit import (
 
 from tagloom.engine.runs.account import Account
 from tagloom.engine.training.batch import Shape
+from tagloom.engine.training.doctor import print_diagnosis
 from tagloom.engine.training.machine.meta import fused_kernels
 from tagloom.engine.training.placement.footprint import Workload, count_footprint
 from tagloom.engine.training.placement.placement import Placement
-from tagloom.engine.training.reports.doctor import print_diagnosis
 from tagloom.engine.training.stepper import GraphRequest
 from tagloom.engine.training.tuning.record import TuningRecord
 from tagloom.engine.training.tuning.recorder import CudaRecorder

@@ -6,8 +6,8 @@ import shutil
 import pytest
 from kit import ROOT, blank_configs, loaded, write, write_blank_model
 
-from tagloom.engine.configs.reading import read_recipe
 from tagloom.engine.dataset.views import typed_caption
+from tagloom.engine.importers.reading import read_recipe
 from tagloom.engine.settings import SETTINGS
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("web/docs/*.md")])

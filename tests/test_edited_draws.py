@@ -6,7 +6,7 @@ import pytest
 from kit import caption_set, write
 
 from tagloom.engine.captions.caption import parse_caption
-from tagloom.engine.captions.recipe import Recipe
+from tagloom.engine.captions.recipe import CaptionRecipe
 from tagloom.engine.dataset.editing.bulk import TagEdit, plan_edit
 from tagloom.engine.dataset.formats.reading import read_dataset
 from tagloom.engine.settings import DatasetSettings
@@ -108,10 +108,10 @@ def test_joined_lines_get_the_trigger_and_an_added_tag_once(tagloom, tmp_path):
 )
 def test_tag_rules_follow_the_editor_but_a_stored_run_goes_on_as_it_began(text, rules, today, earlier):
     def drawn(recipe):
-        stored_again = Recipe.from_json(recipe.to_json())
+        stored_again = CaptionRecipe.from_json(recipe.to_json())
         return next(caption_set([parse_caption(text)], stored_again).preview()).caption
 
-    recipe = Recipe.from_settings(rules)
+    recipe = CaptionRecipe.from_settings(rules)
     assert drawn(recipe) == today
     for revision in (1, 2):
-        assert drawn(Recipe.from_json(recipe.to_json() | {"revision": revision})) == earlier
+        assert drawn(CaptionRecipe.from_json(recipe.to_json() | {"revision": revision})) == earlier

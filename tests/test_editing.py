@@ -18,7 +18,7 @@ from tagloom.engine.dataset.editing.fields import (
     sharing_images,
     stamp_of,
 )
-from tagloom.engine.dataset.editing.journal import undo
+from tagloom.engine.dataset.editing.undo import undo
 from tagloom.engine.dataset.formats.reading import read_dataset
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.settings import DatasetSettings

@@ -32,9 +32,9 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from tagloom.engine.captions.tokenizer import qwen_tokenizer, qwen_vocabulary
-from tagloom.engine.checkpoints.finder import find_checkpoint
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.table import family_of
+from tagloom.engine.model_files.finder import find_checkpoint
 from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.settings.prompts import SamplePrompt

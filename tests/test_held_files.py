@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from test_nodes import nodes  # noqa: F401
 
 from tagloom.engine.cache import trim_cache
-from tagloom.engine.dataset.editing.journal import last_step
+from tagloom.engine.dataset.editing.undo import last_step
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.files import publishing
 from tagloom.engine.runs.account import Account

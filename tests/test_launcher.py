@@ -16,7 +16,7 @@ sys.exit(launcher.launch(".", "0", "2"))
 """
 WORKER = """
 import os, pathlib, sys, time
-from tagloom.engine.training.machine.stop import Stop
+from tagloom.engine.jobs.stop import Stop
 if os.environ["RANK"] == "1":
     while not os.path.exists("training"):
         time.sleep(0.05)

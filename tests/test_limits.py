@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from kit import caption, caption_set
 
 from tagloom.engine.captions.caption import clean
-from tagloom.engine.captions.recipe import Recipe
+from tagloom.engine.captions.recipe import CaptionRecipe
 
 AWKWARD = [
     "name (series)",
@@ -114,7 +114,7 @@ def test_max_caption_length_takes_whole_tags_until_one_does_not_fit(tags, length
 
 def test_limits_hold_without_any_step():
     long, short = caption("m", *["word"] * 60), caption("m", "ab", "cd", max_caption_length=5)
-    assert [draw.tokens for draw in caption_set([long, short], Recipe()).preview()] == [75, 3]
+    assert [draw.tokens for draw in caption_set([long, short], CaptionRecipe()).preview()] == [75, 3]
 
 
 def test_a_marker_typed_in_a_caption_stays_text():

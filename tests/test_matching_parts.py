@@ -10,9 +10,9 @@ import torch
 import transformers
 from kit import blank_configs, original_shapes
 
-from tagloom.engine.checkpoints.matching import with_matching_parts
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.table import FAMILIES
+from tagloom.engine.model_files.matching import with_matching_parts
 from tagloom.engine.settings import TrainSettings
 
 pytestmark = [

@@ -7,13 +7,13 @@ from kit import SD_FAMILIES, blank_configs, caption, loaded, same_tensors, token
 from safetensors.torch import load_file, save_file
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
-from tagloom.engine.checkpoints.finder import find_checkpoint
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.checkpoint import Checkpoint
 from tagloom.engine.families.sd.layout import describe_file
 from tagloom.engine.families.sd.single_file import _placed
 from tagloom.engine.families.sd.variants import part_prefix
 from tagloom.engine.families.table import open_model
+from tagloom.engine.model_files.finder import find_checkpoint
 from tagloom.engine.settings import TrainSettings
 
 CPU = torch.device("cpu")

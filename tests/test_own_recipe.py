@@ -9,8 +9,8 @@ from kit import make_job, make_run, same_tensors, train_here, write
 from safetensors.torch import load_file, save_file
 from test_every_setting import FILES, NEEDING, SHOWING
 
-from tagloom.engine.configs.reading import read_recipe
 from tagloom.engine.errors import TagloomError
+from tagloom.engine.importers.reading import read_recipe
 from tagloom.engine.settings import SETTINGS
 from tagloom.engine.settings.optimizers import OPTIMIZERS, read_arguments
 from tagloom.engine.training.outputs.metadata import describe_training

@@ -20,7 +20,7 @@ from tagloom.engine.training.machine.hardware import Hardware
 from tagloom.engine.training.objectives import Epsilon
 from tagloom.engine.training.placement.footprint import Workload, count_footprint
 from tagloom.engine.training.placement.placement import Placement
-from tagloom.engine.training.placement.plan import Card, fit_to_card, plan_placement
+from tagloom.engine.training.placement.planner import Card, fit_to_card, plan_placement
 from tagloom.engine.training.placement.swapping import matrices_of
 from tagloom.engine.training.starting import load
 from tagloom.engine.training.step import Trainer

@@ -7,9 +7,9 @@ import pytest
 from kit import IMAGE, caption_set, write
 
 from tagloom.engine.captions.caption import Caption, parse_caption
-from tagloom.engine.captions.recipe import Recipe
+from tagloom.engine.captions.recipe import CaptionRecipe
 from tagloom.engine.dataset.trained_tags import count_trained_tags
-from tagloom.engine.learning.probes import choose_probes
+from tagloom.engine.report.probes import choose_probes
 
 PROSE = [
     "A tall, thin, pale man leans on a fence, smoking, tired, alone.",
@@ -152,9 +152,9 @@ def test_a_stored_run_keeps_its_pieces_and_its_dropout():
     stored = {"seed": 0, "revision": 2, "steps": [{"step": "tag_dropout", "tag_dropout": 1}]}
     captions = [Caption.from_json({"main": "ohwx", "tags": ["wintercoat", "x"]})]
     captions.append(Caption.from_json({"main": "<s>a woman sits at a desk", "tags": ["and a cat sleeps.</s>"]}))
-    rewritten = json.loads(json.dumps(Recipe.from_json(stored).to_json()))
-    for recipe in map(Recipe.from_json, (stored, rewritten)):
+    rewritten = json.loads(json.dumps(CaptionRecipe.from_json(stored).to_json()))
+    for recipe in map(CaptionRecipe.from_json, (stored, rewritten)):
         shown = [draw.caption for draw in caption_set(captions, recipe).preview()]
         assert shown == ["ohwx", "<s>a woman sits at a desk"]
-    today = Recipe.from_json(Recipe.from_settings({"tag_dropout": 1}).to_json())
+    today = CaptionRecipe.from_json(CaptionRecipe.from_settings({"tag_dropout": 1}).to_json())
     assert next(caption_set(captions, today).preview()).caption == "ohwx, wintercoat"

@@ -33,10 +33,10 @@ from kit import (
 from safetensors.torch import load_file, save_file
 from test_flow import PIECES
 
-from tagloom.engine.checkpoints.finder import find_checkpoint
-from tagloom.engine.checkpoints.matching import with_matching_parts
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.table import FAMILIES
+from tagloom.engine.model_files.finder import find_checkpoint
+from tagloom.engine.model_files.matching import with_matching_parts
 from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.data.batches import tokenize

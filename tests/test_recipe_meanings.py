@@ -10,9 +10,9 @@ import torch
 from kit import blank_configs, make_run, train_here, write, write_blank_model
 from safetensors.torch import load_file, save_file
 
-from tagloom.engine.checkpoints.finder import find_checkpoint
-from tagloom.engine.configs.reading import read_recipe
 from tagloom.engine.errors import TagloomError
+from tagloom.engine.importers.reading import read_recipe
+from tagloom.engine.model_files.finder import find_checkpoint
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.objectives import make_objective
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kit import IMAGE, make_run, train_here, write
 
-from tagloom.engine.configs.reading import read_recipe
 from tagloom.engine.errors import TagloomError
+from tagloom.engine.importers.reading import read_recipe
 from tagloom.engine.runs.reusing import trains_alike
 from tagloom.engine.runs.run import Run
 from tagloom.engine.settings import SETTINGS

@@ -16,8 +16,8 @@ from kit import blank_configs, loaded, make_job, same_tensors, write_blank_model
 from safetensors.torch import load_file, save_file
 from stored_forms import as_tensor
 
-from tagloom.engine.checkpoints.finder import find_checkpoint
 from tagloom.engine.errors import TagloomError
+from tagloom.engine.model_files.finder import find_checkpoint
 
 LAYER = "model.diffusion_model.middle_block.1.transformer_blocks.0.attn1.to_q"
 FP8 = torch.ones(64, 64).to(torch.float8_e4m3fn)
@@ -128,7 +128,7 @@ def test_a_file_larger_than_the_address_space_is_recognised_without_torch(tmp_pa
         large.write(len(header).to_bytes(8, "little") + header + body)
         large.truncate(large.tell() + size)  # sparse
     script = (
-        "import resource, sys; from tagloom.engine.checkpoints.finder import find_checkpoint;"
+        "import resource, sys; from tagloom.engine.model_files.finder import find_checkpoint;"
         "resource.setrlimit(resource.RLIMIT_AS, (16 * 10**9,) * 2);"
         "print(find_checkpoint(sys.argv[1]).family, 'torch' in sys.modules)"
     )

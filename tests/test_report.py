@@ -15,14 +15,14 @@ from PIL import Image
 from tagloom.engine.captions.caption import parse_caption
 from tagloom.engine.demo import dataset as demo
 from tagloom.engine.demo.model import write_model
-from tagloom.engine.learning.measuring import report_on
-from tagloom.engine.learning.probes import choose_probes, distinct_captions
-from tagloom.engine.learning.report import Report
-from tagloom.engine.learning.responses import Response, verdict
+from tagloom.engine.report.asking import report_on
+from tagloom.engine.report.measuring import measure
+from tagloom.engine.report.probes import choose_probes, distinct_captions
+from tagloom.engine.report.report import Report
+from tagloom.engine.report.responses import Response, verdict
 from tagloom.engine.runs.setup import create_run
 from tagloom.engine.settings.report import ReportSettings
 from tagloom.engine.training.predictor import Predictor
-from tagloom.engine.training.reports.learning import measure
 from tagloom.engine.training.starting import load
 
 PLANTED = {"zib/02.png": ("red", "blue"), "zib/07.png": ("green", "yellow"), "zib/14.png": ("yellow", "red")}

@@ -10,7 +10,7 @@ from kit import IMAGE, caption, caption_set, make_job, write
 
 from tagloom.engine.captions.caption import parse_caption
 from tagloom.engine.captions.limit import TokenTruncate
-from tagloom.engine.captions.recipe import Recipe
+from tagloom.engine.captions.recipe import CaptionRecipe
 from tagloom.engine.captions.tokenizer import t5_tokenizer
 from tagloom.engine.dataset.editing.caption_files import CaptionFiles
 from tagloom.engine.dataset.editing.fields import Fields, fields_of, save_fields, stamp_of
@@ -168,7 +168,7 @@ def test_training_takes_the_limit_that_previews_show(tagloom, tmp_path, models):
     job = make_job(tmp_path, models["sd15"])
     assert (job.captions.recipe.limit.room, shown["dropped"]) == (150, [])
     assert json.loads(next(job.captions.preview()).to_json()) == shown
-    truncated = caption_set([caption("cat " * 99)], Recipe().then(TokenTruncate()))
+    truncated = caption_set([caption("cat " * 99)], CaptionRecipe().then(TokenTruncate()))
     assert truncated.counted_by().recipe.limit.room == 75
 
 
@@ -224,7 +224,7 @@ def test_a_run_of_format_2_goes_on_with_the_captions_that_it_began_with():
     rules = {"step": "tag_rules", "trigger": "ohwx", "underscores_to_spaces": True}
     stored = {"seed": 0, "steps": [{"step": "caption_variants", "wildcards": True}, rules]}
     one = caption("a [trigger]", "score_9", "{{b}}", "{" * 9 + "a" + "|a}" * 9)
-    for recipe in (Recipe.from_json(stored), Recipe.from_json(Recipe.from_json(stored).to_json())):
+    for recipe in (CaptionRecipe.from_json(stored), CaptionRecipe.from_json(CaptionRecipe.from_json(stored).to_json())):
         assert next(caption_set([one], recipe).preview()).caption == "ohwx, a [trigger], score 9, {{b}}, {a|a}"
 
 

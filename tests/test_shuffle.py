@@ -10,7 +10,7 @@ from kit import caption, caption_set
 from scipy.stats import chisquare
 
 from tagloom.engine.captions.limit import Limit
-from tagloom.engine.captions.recipe import Recipe
+from tagloom.engine.captions.recipe import CaptionRecipe
 from tagloom.engine.captions.shuffle import Shuffle
 from tagloom.engine.errors import TagloomError
 
@@ -87,8 +87,8 @@ def test_images_and_repeats_are_independent():
         ({"shuffle_tags": False}, {"shuffle_tags": True}, 1),
         ({"shuffle_tags": False, "weighted": True}, {}, 1),
         ({"weighted": True}, {"weighted_shuffle": False}, 1),
-        ({"shuffle_tags": True}, {"recipe": Recipe()}, 6),
-        ({"weighted": True}, {"recipe": Recipe()}, 1),
+        ({"shuffle_tags": True}, {"recipe": CaptionRecipe()}, 6),
+        ({"weighted": True}, {"recipe": CaptionRecipe()}, 1),
     ],
 )
 def test_who_decides_whether_to_shuffle(fields, settings, orders):
@@ -131,19 +131,19 @@ def test_orders_are_the_documented_function_of_the_key():
 
 def test_either_shuffle_node_alone_shuffles_every_caption():
     plain, weighted = caption("m", *"abc"), caption("m", *"abc", weights=[9, 1, 1])
-    assert_follows(many(plain, recipe=Recipe().then(WEIGHTED_NODE)), chances(dict.fromkeys("abc", 1), "m"))
-    assert_follows(many(weighted, recipe=Recipe().then(SHUFFLE_NODE)), chances(dict.fromkeys("bc", 1), "ma"))
+    assert_follows(many(plain, recipe=CaptionRecipe().then(WEIGHTED_NODE)), chances(dict.fromkeys("abc", 1), "m"))
+    assert_follows(many(weighted, recipe=CaptionRecipe().then(SHUFFLE_NODE)), chances(dict.fromkeys("bc", 1), "ma"))
 
 
 def test_both_shuffle_nodes_in_either_order_equal_the_command_line():
-    expected = Recipe.from_settings({"shuffle_tags": True, "keep_tags": 1})
+    expected = CaptionRecipe.from_settings({"shuffle_tags": True, "keep_tags": 1})
     captions = [caption("m", *"abcdef"), caption("m", *"abcdef", weights=range(6))]
     for first, second in permutations([SHUFFLE_NODE, WEIGHTED_NODE]):
-        wired = Recipe().then(first).then(second).then(Limit())
+        wired = CaptionRecipe().then(first).then(second).then(Limit())
         assert list(caption_set(captions, wired).preview(0, 5)) == list(caption_set(captions, expected).preview(0, 5))
-        assert Recipe.from_json(wired.to_json()) == wired
+        assert CaptionRecipe.from_json(wired.to_json()) == wired
 
 
 def test_a_shuffle_after_the_cut_says_to_swap():
     with pytest.raises(TagloomError, match="Swap"):
-        Recipe().then(Limit()).then(WEIGHTED_NODE)
+        CaptionRecipe().then(Limit()).then(WEIGHTED_NODE)

@@ -17,8 +17,10 @@ from tagloom.engine.families.checkpoint import Checkpoint
 from tagloom.engine.families.model import Model
 from tagloom.engine.families.parts.autoencoders import Vae
 from tagloom.engine.families.table import FAMILIES, open_model
+from tagloom.engine.report import measuring
 from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
+from tagloom.engine.training.estimate import print_plan
 from tagloom.engine.training.machine.hardware import Hardware
 from tagloom.engine.training.placement import swapping
 from tagloom.engine.training.placement.footprint import Workload, count_footprint
@@ -26,8 +28,6 @@ from tagloom.engine.training.placement.loading import load_predictor
 from tagloom.engine.training.placement.placement import Placement
 from tagloom.engine.training.predictor import Predictor
 from tagloom.engine.training.process import explain
-from tagloom.engine.training.reports import learning
-from tagloom.engine.training.reports.plan import print_plan
 from tagloom.engine.training.step import Trainer
 from tagloom.engine.weights.eight_bit import INT8, INT8_IN_PARTS, EightBitLinear
 
@@ -300,6 +300,6 @@ def test_the_report_of_an_8_bit_dora_prefetches_its_swapped_blocks(simulate, tmp
     run = make_run(tmp_path / "run", data, flux_folder, dora=True, base_8bit=True, blocks_to_swap=3, **settings)
     train_here(run)
     streams_before = len(card.streams)
-    learning.measure(str(run.folder), "60")
+    measuring.measure(str(run.folder), "60")
     assert list(run.folder.glob("report/*.png"))
     assert any(stream.seen[stream] for stream in card.streams[streams_before:])

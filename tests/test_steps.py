@@ -11,7 +11,7 @@ from kit import IMAGE, caption, caption_set, write
 from tagloom.engine.captions.caption import parse_caption
 from tagloom.engine.captions.dropout import TagDropout
 from tagloom.engine.captions.limit import Limit
-from tagloom.engine.captions.recipe import Recipe
+from tagloom.engine.captions.recipe import CaptionRecipe
 from tagloom.engine.captions.rules import TagRules
 from tagloom.engine.captions.shuffle import Shuffle
 from tagloom.engine.errors import TagloomError
@@ -34,7 +34,7 @@ def test_tag_dropout_is_independent_and_spares_the_main_prompt_kept_tags_and_tai
 def test_caption_dropout_and_a_files_own_chance():
     assert shares(caption("m", "a"), caption_dropout=0.2, trigger="t") == near({"t, m, a": 0.8, "": 0.2})
     assert shares(caption("m", cond_dropout=0.0), caption_dropout=1) == {"m": 1}
-    assert shares(caption("m", cond_dropout=0.5), recipe=Recipe()) == near({"m": 0.5, "": 0.5})
+    assert shares(caption("m", cond_dropout=0.5), recipe=CaptionRecipe()) == near({"m": 0.5, "": 0.5})
 
 
 @given(st.integers(0, 999), st.booleans(), st.sampled_from([{"tag_dropout": 0.4}, {"remove_tags": "c, f"}]))
@@ -95,12 +95,12 @@ def test_rules_in_a_config_file_may_be_lists_and_mappings(tagloom, tmp_path):
 def test_steps_run_as_wired():
     one, cut = caption("m", "a", "b", "c"), Limit(max_tokens=5)
     remove = TagRules(remove_tags="a")
-    assert shares(one, recipe=Recipe().then(remove).then(cut)) == {"m, b, c": 1}
-    assert shares(one, recipe=Recipe().then(cut).then(remove)) == {"m, b": 1}
-    assert shares(one, recipe=Recipe().then(cut).then(TagRules(trigger="t"))) == {"t, m, a": 1}
-    assert shares(one, recipe=Recipe().then(TagDropout(1)).then(Shuffle(True, 1))) == {"m, a": 1}
+    assert shares(one, recipe=CaptionRecipe().then(remove).then(cut)) == {"m, b, c": 1}
+    assert shares(one, recipe=CaptionRecipe().then(cut).then(remove)) == {"m, b": 1}
+    assert shares(one, recipe=CaptionRecipe().then(cut).then(TagRules(trigger="t"))) == {"t, m, a": 1}
+    assert shares(one, recipe=CaptionRecipe().then(TagDropout(1)).then(Shuffle(True, 1))) == {"m, a": 1}
     with pytest.raises(TagloomError, match="Tag Dropout"):
-        Recipe().then(TagDropout(1)).then(TagDropout(1))
+        CaptionRecipe().then(TagDropout(1)).then(TagDropout(1))
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,10 @@ import torch
 from kit import train_here
 from safetensors.torch import load_file
 
-from tagloom.engine.checkpoints.finder import find_checkpoint
-from tagloom.engine.configs.reading import read_recipe
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.demo.model import write_model
+from tagloom.engine.importers.reading import read_recipe
+from tagloom.engine.model_files.finder import find_checkpoint
 from tagloom.engine.runs.account import Account
 from tagloom.engine.runs.changes import describe_changes
 from tagloom.engine.runs.reusing import run_for

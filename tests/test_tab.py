@@ -13,7 +13,7 @@ from kit import IMAGE, NEEDS_BROWSER, TAGLOOM, browser_page, free_port, listenin
 from playwright.sync_api import expect
 from taggers import write_colour_tagger, write_imagenet_tagger, write_photographs
 
-from tagloom.engine.learning.report import Report
+from tagloom.engine.report.report import Report
 from tagloom.engine.runs.run import Run
 from tagloom.engine.settings import SETTINGS, schema
 from tagloom.engine.settings.editing import EditSettings, TaggerSettings

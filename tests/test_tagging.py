@@ -1,4 +1,3 @@
-import json
 import math
 import shutil
 from importlib.util import find_spec
@@ -10,7 +9,7 @@ from PIL import Image
 from taggers import write_colour_tagger, write_imagenet_tagger, write_photographs
 from test_editing import contents
 
-from tagloom.engine.dataset.editing.journal import last_step
+from tagloom.engine.dataset.editing.undo import last_step
 from tagloom.engine.dataset.formats.reading import read_dataset
 from tagloom.engine.settings import DatasetSettings
 from tagloom.engine.settings.editing import TaggerSettings
@@ -84,11 +83,11 @@ def test_a_stop_keeps_what_is_done(tmp_path, tagger):
 def answers(monkeypatch):
     """In place of the tagger's process, which takes seconds to start. An image's tag is its ending."""
 
-    def lines_from(_, request):
-        for image in json.loads(request.read_bytes())["images"]:
+    def job_answers(kind, settings, images, watch):
+        for image in images:
             yield {"tags": {image.rpartition(".")[2]: 0.9, "hat": 0.5}}
 
-    monkeypatch.setattr("tagloom.engine.tagging.tagging.lines_from", lines_from)
+    monkeypatch.setattr("tagloom.engine.tagging.tagging.job_answers", job_answers)
 
 
 def tag_while(folder, meanwhile, **settings):

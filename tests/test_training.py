@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.sd.model import StableDiffusion
 from tagloom.engine.families.sd.variants import SCHEDULE
-from tagloom.engine.runs.events import EventReader
+from tagloom.engine.jobs.events import EventReader
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.training.data.latents import LatentCache, View
 from tagloom.engine.training.machine import hardware

@@ -15,7 +15,7 @@ import pytest
 from kit import write
 
 from tagloom.engine import files
-from tagloom.engine.dataset.editing.journal import last_step
+from tagloom.engine.dataset.editing.undo import last_step
 
 pytestmark = pytest.mark.windows
 STORED = Path(__file__).parent / "stored" / "undo-in-dataset"

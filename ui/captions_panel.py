@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import gradio as gr
 
-from ..engine.captions.recipe import Recipe
+from ..engine.captions.recipe import CaptionRecipe
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.exposure import exposure_verdict, measure_exposure
 from ..engine.dataset.views import own_exposure, show_draw, thumbnail, typed_caption
@@ -95,7 +95,7 @@ class CaptionsPanel:
         def of_scratch() -> str:
             reading = DatasetSettings.pick(values)
             dataset = typed_caption(values["scratch"], reading.caption_separator, reading.keep_sentences)
-            captions = self._library.counted(CaptionSet(dataset, Recipe.from_settings(values)), values)
+            captions = self._library.counted(CaptionSet(dataset, CaptionRecipe.from_settings(values)), values)
             warnings = "".join(markup.message(str(warning), "warning") for warning in dataset.warnings)
             return warnings + _draws(captions, 0, values) + _chances(captions, 0, "In this caption")
 

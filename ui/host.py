@@ -5,12 +5,11 @@ from pathlib import Path
 
 from ..engine.dataset.dataset import Dataset
 from ..engine.dataset.formats.reading import read_dataset
-from ..engine.errors import TagloomError
 from ..engine.files import typed_path
 from ..engine.runs.delivery import deliver
 from ..engine.runs.run import Run
 from ..engine.settings import DatasetSettings
-from .background import Chore
+from .background import Chore, GpuTurn
 from .training import Training
 
 
@@ -22,18 +21,11 @@ class Host:
         self.runs = typed_path(runs or "~/tagloom-runs")
         self.demo_data = self.runs / "tagloom-demo" / "data"
         self.demo_model = self.runs / "tagloom-demo" / "model"
-        self.training = Training(self.lending_gpu, self.send)
+        self.gpu = GpuTurn()
+        self.training = Training(self.gpu, self.lending_gpu, self.send)
         self.training.recall(self.runs)
-        self.tagging = Chore()
-        self.measuring = Chore()
-
-    def check_gpu_is_free(self) -> None:
-        if self.training.busy:
-            raise TagloomError("A run is using the GPU. Try again when it has ended.")
-        if self.tagging.busy:
-            raise TagloomError("The tagger is using the GPU. Try again when it has ended.")
-        if self.measuring.busy:
-            raise TagloomError("A report is using the GPU. Try again when it has ended.")
+        self.tagging = Chore("the tagger", self.gpu)
+        self.measuring = Chore("a report", self.gpu)
 
     def checkpoints(self, refresh: bool = False) -> dict[str, str]:
         """Paths, by the names in its list."""

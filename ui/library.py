@@ -9,9 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.captions.recipe import Recipe
-from ..engine.checkpoints.finder import peek_checkpoint
-from ..engine.checkpoints.matching import with_matching_parts
+from ..engine.captions.recipe import CaptionRecipe
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.checks.check import Check
 from ..engine.dataset.dataset import Dataset
@@ -22,8 +20,10 @@ from ..engine.demo import dataset as demo
 from ..engine.errors import TagloomError
 from ..engine.families.table import DEFAULT_FAMILY, family_of
 from ..engine.files import publishing, safe_name, typed_path
-from ..engine.processes import run_apart
-from ..engine.runs.job import Job
+from ..engine.jobs.running import run_job
+from ..engine.model_files.finder import peek_checkpoint
+from ..engine.model_files.matching import with_matching_parts
+from ..engine.runs.job import TrainingJob
 from ..engine.runs.run import Run
 from ..engine.runs.setup import create_named_run, plan_job
 from ..engine.settings import DatasetSettings, TrainSettings
@@ -77,7 +77,7 @@ class Library:
             self._peek.cache_clear()
 
     def captions(self, values: Values) -> CaptionSet:
-        return self.counted(CaptionSet(self.shelf(values).dataset, Recipe.from_settings(values)), values)
+        return self.counted(CaptionSet(self.shelf(values).dataset, CaptionRecipe.from_settings(values)), values)
 
     def counted(self, captions: CaptionSet, values: Values) -> CaptionSet:
         """With the chosen checkpoint's tokenizer. What is wrong with that choice is for the Train panel to say."""
@@ -127,7 +127,7 @@ class Library:
     def has_checked(self) -> bool:
         return bool(self._checked)
 
-    def job(self, values: Values, counter: Counter | None = None) -> tuple[Job, list[str]]:
+    def job(self, values: Values, counter: Counter | None = None) -> tuple[TrainingJob, list[str]]:
         """From the files as they are now. Returns what it has to say of the host's files too."""
         passed_over: list[str] = []
         settings = with_matching_parts(self.settings(values), self.host.part_files().values(), passed_over.append)
@@ -159,4 +159,4 @@ class Library:
                 demo.write_dataset(scratch)
         if not host.demo_model.exists():
             with publishing(host.demo_model) as scratch:
-                run_apart("demo-model", scratch)
+                run_job(demo.WRITING_MODEL, str(scratch))

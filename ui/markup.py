@@ -12,7 +12,7 @@ from ..engine.dataset.exposure import RARELY, TagExposure
 from ..engine.dataset.views import LEGEND, Chip, Shown, data_url, thumbnail
 from ..engine.errors import TagloomError
 from ..engine.files import typed_path
-from ..engine.learning.report import best_step
+from ..engine.report.report import best_step
 from ..engine.runs.account import Account, prompt_of
 from ..engine.runs.charts import HEIGHT, WIDTH, loss_chart
 from ..engine.settings import SETTINGS

@@ -7,10 +7,10 @@ import gradio as gr
 
 from ..engine.dataset.views import thumbnail
 from ..engine.errors import TagloomError
-from ..engine.learning import wording
-from ..engine.learning.measuring import report_on
-from ..engine.learning.report import Report
-from ..engine.processes import Watcher
+from ..engine.jobs.events import Watcher
+from ..engine.report import wording
+from ..engine.report.asking import report_on
+from ..engine.report.report import Report
 from ..engine.runs.run import Run
 from ..engine.settings import DatasetSettings, schema
 from ..engine.settings.report import ReportSettings
@@ -76,11 +76,10 @@ class ReportPanel:
         try:
             run = self._picked_run(values)
             settings = ReportSettings.pick(values)
-            self._host.check_gpu_is_free()
+            self._chore.start(work)
         except TagloomError as error:
             return {"measuring": markup.message(str(error), "error")}
         self._measured = run
-        self._chore.start(work)
         return self._status(values)
 
     def _stop(self, values: Values) -> dict[str, Any]:

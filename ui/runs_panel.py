@@ -8,7 +8,7 @@ from typing import Any
 import gradio as gr
 
 from ..engine.errors import TagloomError
-from ..engine.learning.report import best_step
+from ..engine.report.report import best_step
 from ..engine.runs.account import Account, runs_in
 from ..engine.runs.resuming import MOVED_DATASETS, MOVED_MODELS, prepare_resume
 from ..engine.runs.run import Run
@@ -120,7 +120,7 @@ class RunsPanel:
     def _extend(self, values: Values) -> dict[str, Any]:
         try:
             run = self._run(values)
-            self._host.check_gpu_is_free()
+            self._host.gpu.check()
             moved = {name: values.get(field, "").strip() for name, field in _MOVED.items()}
             steps = SETTINGS["steps"].parse(values.get("total"))
             prepare_resume(run, moved | self._library.model_paths(moved) | {"steps": steps}, self._host.read_dataset)

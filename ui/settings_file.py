@@ -6,8 +6,8 @@ from typing import Any
 
 import gradio as gr
 
-from ..engine.configs.reading import SUFFIXES, read_recipe
 from ..engine.errors import TagloomError
+from ..engine.importers.reading import SUFFIXES, read_recipe
 from ..engine.runs.setup import free_folder
 from ..engine.settings import SETTINGS, schema
 from ..engine.settings.config import config_text

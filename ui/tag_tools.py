@@ -8,10 +8,10 @@ import gradio as gr
 
 from ..engine.dataset.editing.bulk import EditPlan, TagEdit, plan_edit
 from ..engine.dataset.editing.caption_files import editable_folders
-from ..engine.dataset.editing.journal import last_step, undo
+from ..engine.dataset.editing.undo import last_step, undo
 from ..engine.errors import TagloomError
 from ..engine.files import typed_path
-from ..engine.processes import Watcher
+from ..engine.jobs.events import Watcher
 from ..engine.settings import SETTINGS, DatasetSettings, schema
 from ..engine.settings.editing import TAGGERS, EditSettings, TaggerSettings
 from ..engine.tagging.tagging import tag_images
@@ -130,8 +130,6 @@ class TagTools:
             settings = TaggerSettings.pick(values)
             if settings.tagger not in TAGGERS and not self._host.may_read(typed_path(settings.tagger)):
                 raise TagloomError("This webui can be reached from other machines, so name one of the WD v3 taggers.")
-            if self._host.training.busy or self._host.measuring.busy:
-                raise TagloomError("A run or a report is using the GPU. Try again when it has ended.")
             self._library.forget(pictures=False)
             try:
                 with self._host.lending_gpu():
@@ -141,7 +139,10 @@ class TagTools:
             finally:
                 self._library.wrote()
 
-        self._host.tagging.start(work)
+        try:
+            self._host.tagging.start(work)
+        except TagloomError as error:
+            return self._status(values) | {"edited": markup.message(str(error), "error")}
         return self._status(values) | {"edited": ""}
 
     def _stop(self, values: Values) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from typing import Any
 
 import gradio as gr
 
+from ..engine.dataset.length import describe_length, planned_steps
 from ..engine.errors import TagloomError
 from ..engine.files import safe_name
 from ..engine.runs.account import Account
-from ..engine.runs.reports import describe_plan, diagnose
+from ..engine.runs.advice import describe_plan, diagnose
 from ..engine.runs.run import Run
 from ..engine.runs.setup import free_folder
 from ..engine.settings import SETTINGS, TrainSettings, schema
@@ -134,7 +135,6 @@ class TrainPanel:
 
     def start(self, source: Source) -> None:
         try:
-            self._host.check_gpu_is_free()
             self._training.start(source)
         except TagloomError as error:
             gr.Warning(str(error))
@@ -164,15 +164,14 @@ class TrainPanel:
             job, passed_over = self._library.job(values)
             return [*describe_plan(job), *passed_over]
 
-        return self._advice(lines)
+        return self._advice("a plan", lines)
 
     def _doctor(self, _: Values) -> dict[str, Any]:
-        return self._advice(diagnose)
+        return self._advice("the doctor", diagnose)
 
-    def _advice(self, lines: Callable[[], list[str]]) -> dict[str, Any]:
+    def _advice(self, title: str, lines: Callable[[], list[str]]) -> dict[str, Any]:
         def render() -> str:
-            self._host.check_gpu_is_free()
-            with self._host.lending_gpu():
+            with self._host.gpu.taken(title), self._host.lending_gpu():
                 return markup.message("\n".join(lines()))
 
         return {"advice": markup.attempt(render)}
@@ -182,7 +181,7 @@ class TrainPanel:
             check = self._library.check(values)
             settings = self._library.completed(values)
             check.captions.accepted()
-            length = check.describe_length(check.steps(settings), settings)
+            length = describe_length(check.plan, settings, planned_steps(check.plan, settings))
             return markup.message(f"Start trains on {check.facts['images']} images. {length}")
 
         taken = markup.attempt(lambda: markup.message(self._taken(safe_name(values.get("name", ""))), "warning"))

@@ -7,29 +7,29 @@ from pathlib import Path
 
 from ..engine.dataset.survey import Counter
 from ..engine.errors import TagloomError
+from ..engine.jobs.events import Progress
 from ..engine.runs.account import Account, runs_in
-from ..engine.runs.events import Progress
 from ..engine.runs.run import Run
 from ..engine.runs.worker import Worker
-from .background import Background, Cancelled
+from .background import Background, Cancelled, GpuTurn
 
 Source = Callable[[Counter], tuple[Run, str]]  # makes or finds a run, with a report on it
 
 
 class Training(Background):
     def __init__(
-        self, lending_gpu: Callable[[], AbstractContextManager[None]], send: Callable[[Run, Path], str]
+        self, gpu: GpuTurn, lending_gpu: Callable[[], AbstractContextManager[None]], send: Callable[[Run, Path], str]
     ) -> None:
-        super().__init__()
+        super().__init__("a run", gpu)
         self._lending_gpu = lending_gpu
         self._send = send
         self.progress: Progress | None = None
         self.outcome = self.report = ""
         self.run: Run | None = None
 
-    def start(self, source: Source) -> bool:
-        """False if a job is running already."""
-        return self._start(self._clear, partial(self._work, source))
+    def start(self, source: Source) -> None:
+        """It raises if the GPU is in use."""
+        self._start(self._clear, partial(self._work, source))
 
     def recall(self, runs: Path) -> None:
         """After a restart, Resume is for the latest run, if that was left unfinished."""

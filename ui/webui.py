@@ -25,9 +25,9 @@ class Webui(Host):
 
     def __init__(self) -> None:
         super().__init__(os.environ.get("TAGLOOM_RUNS"))
-        self.training = vars(shared).setdefault("tagloom_training", self.training)  # Reload UI imports us anew
-        self.tagging = vars(shared).setdefault("tagloom_tagging", self.tagging)
-        self.measuring = vars(shared).setdefault("tagloom_measuring", self.measuring)
+        # Reload UI imports us anew, while the work goes on.
+        work = (self.gpu, self.training, self.tagging, self.measuring)
+        self.gpu, self.training, self.tagging, self.measuring = vars(shared).setdefault("tagloom_work", work)
 
     def checkpoints(self, refresh: bool = False) -> dict[str, str]:
         if refresh:

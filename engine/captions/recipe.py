@@ -20,7 +20,7 @@ class DraftStep(Protocol):
     def apply(self, draft: Draft) -> None: ...
 
 
-Step = DraftStep | TagDropout | Variants
+CaptionStep = DraftStep | TagDropout | Variants
 S = TypeVar("S")
 
 # Run folders store these names. The command line and the tab run the steps in this order.
@@ -34,22 +34,22 @@ STEPS: dict[str, Any] = {
 }
 
 
-def _name(step: Step) -> str:
+def _name(step: CaptionStep) -> str:
     return next(name for name, kind in STEPS.items() if isinstance(step, kind))
 
 
 @dataclass(frozen=True)
-class Recipe:
+class CaptionRecipe:
     seed: int = 0
-    steps: tuple[Step, ...] = ()
+    steps: tuple[CaptionStep, ...] = ()
     spares_triggers: bool = True  # from tag dropout. Runs that were stored without this field did not
 
     @classmethod
-    def from_settings(cls, values: Mapping[str, Any]) -> "Recipe":
+    def from_settings(cls, values: Mapping[str, Any]) -> "CaptionRecipe":
         return cls(SeedSettings.pick(values).seed, tuple(step.pick(values) for step in STEPS.values()))
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Recipe":
+    def from_json(cls, stored: Mapping[str, Any]) -> "CaptionRecipe":
         kinds: dict[str, Any] = STEPS | EARLIER_STEPS.get(stored.get("revision", 1), {})
         steps = tuple(kinds[step["step"]].pick(step) for step in stored["steps"])
         return cls(stored["seed"], steps, stored.get("spares_triggers", False))
@@ -64,7 +64,7 @@ class Recipe:
             "spares_triggers": self.spares_triggers,
         }
 
-    def then(self, step: Step) -> "Recipe":
+    def then(self, step: CaptionStep) -> "CaptionRecipe":
         """This recipe with one more step, as wiring a node adds it."""
         if isinstance(step, Shuffle) and self.find(Limit) is not None:
             raise TagloomError("A shuffle comes after Token Truncate, so the same tags would always be cut. Swap them.")
@@ -75,7 +75,7 @@ class Recipe:
             raise TagloomError(f"These captions already went through {name}. Keep one.")
         return replace(self, steps=(*self.steps, step))
 
-    def counted_by(self, tokenizer: str, room: int | None = None) -> "Recipe":
+    def counted_by(self, tokenizer: str, room: int | None = None) -> "CaptionRecipe":
         """With its limit settled for a model: at max_tokens, else at `room`, else at what the model reads at once."""
         if self.limit.tokenizer not in (None, tokenizer):
             raise TagloomError(

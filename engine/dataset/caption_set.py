@@ -13,7 +13,7 @@ from ..captions.draft import CaptionTable, Draft, DrawKeys, draft_of, row_widths
 from ..captions.draw import Draw, read_draws
 from ..captions.dropout import CaptionDropout, TagDropout
 from ..captions.lexicon import Ints, Lexicon
-from ..captions.recipe import Recipe, Step
+from ..captions.recipe import CaptionRecipe, CaptionStep
 from ..captions.rules import TagRules
 from ..errors import TagloomError
 from ..randomness import Keys, derive, text_key, uniform
@@ -40,17 +40,17 @@ class Picks(NamedTuple):
 @dataclass(frozen=True)
 class CaptionSet:
     dataset: Dataset
-    recipe: Recipe
+    recipe: CaptionRecipe
     expected_tokenizer: str = DEFAULT_TOKENIZER  # of the model that it is likely to meet
 
     @classmethod
     def from_settings(
         cls, values: Mapping[str, Any], read: Callable[[DatasetSettings], Dataset] = read_dataset
     ) -> "CaptionSet":
-        recipe = Recipe.from_settings(values)
+        recipe = CaptionRecipe.from_settings(values)
         return cls(read(DatasetSettings.pick(values)), recipe)
 
-    def then(self, step: Step) -> "CaptionSet":
+    def then(self, step: CaptionStep) -> "CaptionSet":
         return replace(self, recipe=self.recipe.then(step))
 
     def joined(self, other: "CaptionSet") -> "CaptionSet":
@@ -105,7 +105,7 @@ class CaptionSet:
     def of_prompts(self, prompts: Iterable[Caption]) -> "CaptionSet":
         """Those texts as they are, under this set's token limit."""
         examples = tuple(Example(str(number), "", prompt) for number, prompt in enumerate(prompts))
-        return CaptionSet(Dataset(examples), Recipe(steps=(replace(self.recipe.limit, balanced_order=False),)))
+        return CaptionSet(Dataset(examples), CaptionRecipe(steps=(replace(self.recipe.limit, balanced_order=False),)))
 
     def without_dropout(self) -> "CaptionSet":
         steps = tuple(step for step in self.recipe.steps if not isinstance(step, TagDropout | CaptionDropout))

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..captions.draft import Draft, Role, TagStatus
 from ..captions.lexicon import Ints
-from ..captions.recipe import Recipe
+from ..captions.recipe import CaptionRecipe
 from ..files import write_new
 from .caption_set import CaptionSet
 
@@ -123,7 +123,7 @@ def _earliest_ends(draft: Draft) -> Ints:
     return np.cumsum(fixed, axis=1) - fixed + bare
 
 
-def _remedy(sums: dict[str, float], draws: float, recipe: Recipe) -> str:
+def _remedy(sums: dict[str, float], draws: float, recipe: CaptionRecipe) -> str:
     elsewhere = draws - sums["seen"] - sums["cut"] - sums["dropped_out"]
     if elsewhere > max(sums["cut"], sums["dropped_out"]):
         return "It is one of several lines or wildcard choices. Write it into more of them."

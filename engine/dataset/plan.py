@@ -4,15 +4,20 @@ import threading
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from functools import cache, partial
 from itertools import count
 
 import numpy as np
 
 from ..captions.lexicon import Ints
 from ..randomness import derive
+from ..settings import TrainSettings
+from ..settings.training_groups import BucketSettings
 from .caption_set import CaptionSet, Picks
-from .images.buckets import Framing
+from .images.buckets import Framing, frame
+from .images.loading import Picture
 
+DEFAULT_RESOLUTION = 512  # SD 1.5's, where no model is named
 _EPOCHS_FOR_A_MEAN = 12
 
 
@@ -32,6 +37,19 @@ class Plan:
         self._alike = fills_alike and not (captions.multiplies % 1).any()  # every epoch has the same length
         self._starts = [0]  # of the epochs that were counted, in batches
         self._counting = threading.Lock()
+
+    @classmethod
+    def of(cls, captions: CaptionSet, pictures: Sequence[Picture], settings: TrainSettings) -> "Plan":
+        buckets = BucketSettings.pick(vars(settings))
+        first = settings.resolution or DEFAULT_RESOLUTION
+        resolutions = [first, *(other for other in buckets.other_resolutions if other != first)]
+        framed = cache(partial(frame, rules=buckets))
+        framings = [[framed(one.width, one.height, resolution) for one in pictures] for resolution in resolutions]
+        return cls(captions, framings, settings.global_batch)
+
+    @property
+    def drawn_images(self) -> int:
+        return int(np.count_nonzero(self._captions.multiplies))
 
     def framings_of(self, picks: Picks) -> list[Framing]:
         return [self.framings[turn][row] for turn, row in zip(self._turns(picks), picks.rows, strict=True)]

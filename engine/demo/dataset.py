@@ -7,8 +7,10 @@ from typing import Any
 
 from ..families.spec import FamilySpec
 from ..families.table import DEFAULT_FAMILY
+from ..jobs.kind import JobKind
 from .shapes import COLOURS, GROUNDS, RADII, SHAPES, Scene
 
+WRITING_MODEL = JobKind("the demo", "tagloom.engine.demo.model:write_model_as_job", loads_models=True)
 CONCEPT = "a zib"  # a cross, which the demo model has never seen
 PROMPTS = (
     f"{CONCEPT}, red, large, white background",

@@ -10,6 +10,7 @@ from ..families.parts.vae import vae_config
 from ..families.sd.keys import current_name
 from ..families.sd.variants import SCHEDULE, VARIANTS, unet_config
 from ..families.table import DEFAULT_FAMILY, FAMILIES
+from ..jobs.serving import JobContext
 from ..weights.listing import weight_files
 
 WEIGHTS = Path(__file__).with_name("shapes.safetensors")
@@ -23,6 +24,10 @@ def shapes_configs() -> dict[str, Config]:
         # Without zero terminal SNR, the noise would decide a picture's brightness, and not the prompt.
         "scheduler": SCHEDULE | {"prediction_type": "v_prediction", "rescale_betas_zero_snr": True},
     }
+
+
+def write_model_as_job(_: JobContext, folder: str) -> None:
+    write_model(folder)
 
 
 def write_model(folder: str | Path, name: str = DEFAULT_FAMILY.name) -> None:

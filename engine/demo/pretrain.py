@@ -16,9 +16,9 @@ from tqdm import trange
 
 from ..captions.limit import NO_TOKEN
 from ..captions.tokenizer import clip_tokenizer
-from ..checkpoints.finder import find_checkpoint
 from ..families.sd.model import StableDiffusion
 from ..families.table import DEFAULT_FAMILY
+from ..model_files.finder import find_checkpoint
 from ..settings import TrainSettings
 from ..settings.tokenizers import CHUNK_TOKENS
 from .model import WEIGHTS, shapes_configs

@@ -7,7 +7,7 @@ from typing import Literal
 
 from PIL import Image
 
-from .events import EventReader, Progress
+from ..jobs.events import EventReader, Progress
 from .run import Run
 
 Status = Literal["training", "stopped", "failed", "finished"]

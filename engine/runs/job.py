@@ -1,6 +1,7 @@
 """What a run trains."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from ..dataset.checks.check import Check
 from ..dataset.dataset import Example
 from ..dataset.images.buckets import Framing
 from ..dataset.images.loading import Picture
+from ..dataset.length import describe_length
 from ..dataset.plan import Plan
 from ..dataset.trained_tags import count_trained_tags, triggers_of
 from ..families.checkpoint import Checkpoint
@@ -19,7 +21,7 @@ from .state import State
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingJob:
     """With every default resolved. The captions are a copy, so later edits do not reach it."""
 
     settings: TrainSettings
@@ -32,19 +34,19 @@ class Job:
 
     @cached_property
     def check(self) -> Check:
-        return Check.sized(self.captions, self.pictures, self.settings)
+        return Check(self.captions, self.pictures, self.settings)
 
     @property
     def resolution(self) -> int:
         return self.settings.resolution
 
     @property
-    def framings(self) -> list[Framing]:
-        return self.check.framings
+    def framings(self) -> Sequence[Framing]:
+        return self.plan.framings[0]
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
-        return self.check.plan
+        return Plan.of(self.captions, self.pictures, self.settings)
 
     @property
     def first_step(self) -> int:
@@ -111,7 +113,7 @@ class Job:
         return f"Close other programs that use the card, or start a new run with some of these: {listed}."
 
     def describe_length(self) -> str:
-        return self.check.describe_length(self.last_step - self.first_step, self.settings)
+        return describe_length(self.plan, self.settings, self.last_step - self.first_step)
 
     def header(self) -> dict[str, Any]:
         return {

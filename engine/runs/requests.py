@@ -5,13 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.finder import find_checkpoint, tokenizer_of
 from ..dataset.caption_set import CaptionSet
 from ..dataset.checks.check import Check
 from ..dataset.resolution import with_dataset_resolution
 from ..dataset.survey import Counter
+from ..model_files.finder import find_checkpoint, tokenizer_of
 from ..settings import TrainSettings
-from .job import Job
+from .job import TrainingJob
 from .run import Run
 from .setup import check_unused, create_run, plan_job
 
@@ -29,7 +29,7 @@ def check_dataset(captions: CaptionSet, values: Mapping[str, Any], counter: Coun
     return Check.of(captions, settings, counter)
 
 
-def new_run(folder: Path, values: Mapping[str, Any], counter: Counter | None = None) -> tuple[Run, Job]:
+def new_run(folder: Path, values: Mapping[str, Any], counter: Counter | None = None) -> tuple[Run, TrainingJob]:
     settings = TrainSettings.pick(values)
     check_unused(folder)
     job = plan_job(CaptionSet.from_settings(values), settings, counter=counter)

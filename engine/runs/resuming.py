@@ -5,16 +5,16 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from ..checkpoints.assembly import with_part_files
-from ..checkpoints.finder import find_checkpoint
 from ..dataset.dataset import Dataset, Example
 from ..dataset.formats.reading import read_dataset
 from ..dataset.survey import survey
 from ..errors import TagloomError
 from ..files import typed_path
+from ..model_files.assembly import with_part_files
+from ..model_files.finder import find_checkpoint
 from ..settings import DatasetSettings
 from .delivery import deliver
-from .job import Job
+from .job import TrainingJob
 from .run import Run
 from .setup import ending_at
 
@@ -56,7 +56,7 @@ def extend_run(run: Run, steps: int) -> None:
         run.write_header(longer)
 
 
-def _with_moved_model(job: Job, places: dict[str, Any]) -> Job:
+def _with_moved_model(job: TrainingJob, places: dict[str, Any]) -> TrainingJob:
     """Only the paths change: what was once read from the files decides the arithmetic, and stays."""
     settings = replace(job.settings, **places)
     found = job.checkpoint.moved_to(with_part_files(find_checkpoint(settings.model), settings))
@@ -66,7 +66,7 @@ def _with_moved_model(job: Job, places: dict[str, Any]) -> Job:
     return replace(job, checkpoint=found, settings=replace(settings, model=found.pickle or found.path))
 
 
-def _move_datasets(run: Run, job: Job, places: dict[str, str], read: Read) -> None:
+def _move_datasets(run: Run, job: TrainingJob, places: dict[str, str], read: Read) -> None:
     """Images are found by their content. The captions stay those that the run began with."""
     stored = run.read_sources()
     sources = [DatasetSettings.pick(source) for source in stored["datasets"]] or [DatasetSettings()]

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TagloomError
+from ..jobs.events import EventWriter
 from ..settings import TrainSettings, schema
 from ..settings.training_groups import SampleSettings
 from .account import runs_in
-from .events import EventWriter
-from .job import Job
+from .job import TrainingJob
 from .resuming import extend_run
 from .run import Run
 from .setup import create_named_run
@@ -19,7 +19,7 @@ _OF_SAMPLES = tuple(name for name in schema(SampleSettings) if name.startswith("
 _OF_LENGTH = ("steps", "epochs", "keep_states")
 
 
-def run_for(parent: Path, name: str, job: Job) -> Run:
+def run_for(parent: Path, name: str, job: TrainingJob) -> Run:
     """Whatever it is called. It is given the job's end, unless it has passed that, and the job's samples."""
     fitting = []
     for run in runs_in(parent).values():
@@ -38,7 +38,7 @@ def run_for(parent: Path, name: str, job: Job) -> Run:
     return run
 
 
-def trains_alike(run: Run, job: Job) -> bool:
+def trains_alike(run: Run, job: TrainingJob) -> bool:
     """Whether its steps are the job's, as far as both go."""
     stored = run.header()
     if (stored["checkpoint_digest"], run.start()) != (job.checkpoint_digest, job.start):
@@ -66,7 +66,7 @@ def trains_alike(run: Run, job: Job) -> bool:
     return is_alike and list(own.captions.preview()) == list(job.captions.preview())
 
 
-def _can_end_at(run: Run, job: Job) -> bool:
+def _can_end_at(run: Run, job: TrainingJob) -> bool:
     """A run that has gone further serves only where it has kept all that this step needs."""
     if run.header()["last_step"] <= job.last_step or _steps_left(run, job):
         return True
@@ -75,12 +75,12 @@ def _can_end_at(run: Run, job: Job) -> bool:
     return is_kept and same_samples and run.state_at(job.last_step).folder.exists()
 
 
-def _steps_left(run: Run, job: Job) -> int:
+def _steps_left(run: Run, job: TrainingJob) -> int:
     state = run.latest_state()
     return max(job.last_step - (state.step if state else 0), 0)
 
 
-def _distance(run: Run, job: Job) -> int:
+def _distance(run: Run, job: TrainingJob) -> int:
     return abs(run.header()["last_step"] - job.last_step)
 
 
@@ -88,7 +88,7 @@ def _picked(settings: TrainSettings, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in names}
 
 
-def _change_samples(run: Run, job: Job) -> None:
+def _change_samples(run: Run, job: TrainingJob) -> None:
     """Those of the latest step are drawn again."""
     own = run.job()
     state = run.latest_state()

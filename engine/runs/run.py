@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..captions.recipe import Recipe
+from ..captions.recipe import CaptionRecipe
 from ..dataset.caption_set import CaptionSet
 from ..dataset.dataset import Dataset, Example
 from ..dataset.images.loading import Picture, file_digest
@@ -18,20 +18,19 @@ from ..errors import TagloomError
 from ..families.checkpoint import Checkpoint
 from ..families.table import family_of
 from ..files import numbered, publishing
+from ..jobs.kind import JobFolder
 from ..settings import TrainSettings
 from ..settings.presets import complete
 from ..settings.published import TRAINING_COMMENT
 from ..weights.header import read_header
-from .job import Job
+from .job import TrainingJob
 from .state import State
 
 FORMAT = 3  # docs/training.md says what the earlier ones lack. They open as they are
 
 
 @dataclass(frozen=True)
-class Run:
-    folder: Path
-
+class Run(JobFolder):
     @classmethod
     def of(cls, state: State) -> "Run":
         return cls(state.folder.parent.parent)
@@ -61,20 +60,8 @@ class Run:
         return self.folder / "sources.json"
 
     @property
-    def events(self) -> Path:
-        return self.folder / "events.jsonl"
-
-    @property
     def caption_log(self) -> Path:
         return self.folder / "captions.jsonl"
-
-    @property
-    def log(self) -> Path:
-        return self.folder / "worker.log"
-
-    @property
-    def stop_request(self) -> Path:
-        return self.folder / "stop"
 
     @property
     def extension_mark(self) -> Path:
@@ -138,7 +125,7 @@ class Run:
         except TagloomError:
             return True
 
-    def write(self, job: Job) -> None:
+    def write(self, job: TrainingJob) -> None:
         dataset = job.captions.dataset
         self.folder.mkdir(parents=True, exist_ok=True)
         # Created exclusively, so that of two starts in one folder only one goes on.
@@ -172,7 +159,7 @@ class Run:
         except (OSError, ValueError, TypeError):
             return {"datasets": [], "files": {}, "skipped": []}
 
-    def write_header(self, job: Job) -> None:
+    def write_header(self, job: TrainingJob) -> None:
         with publishing(self.folder / "run.json") as scratch:
             scratch.write_text(json.dumps({"format": FORMAT} | job.header(), indent=2), encoding="utf-8")
 
@@ -198,15 +185,15 @@ class Run:
         family_of(checkpoint)  # refuses an unknown one
         return complete(TrainSettings.pick(self.header()["settings"]), checkpoint.resolution, None)
 
-    def job(self) -> Job:
+    def job(self) -> TrainingJob:
         stored = self.header()
         checkpoint = self.checkpoint()
         examples, pictures = zip(*self._read_examples(stored.get("examples")), strict=True)
-        return Job(
+        return TrainingJob(
             self.settings(),
             checkpoint,
             stored["checkpoint_digest"],
-            CaptionSet(Dataset(examples), Recipe.from_json(stored["recipe"]).counted_by(checkpoint.tokenizer)),
+            CaptionSet(Dataset(examples), CaptionRecipe.from_json(stored["recipe"]).counted_by(checkpoint.tokenizer)),
             pictures,
             stored["last_step"],
             self.start(),

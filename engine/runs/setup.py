@@ -6,27 +6,28 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints.assembly import check_part_files, with_part_files
-from ..checkpoints.finder import find_checkpoint
-from ..checkpoints.limits import check_settings, with_token_limit
 from ..dataset.caption_set import CaptionSet
 from ..dataset.checks.rules import unfilled_trigger
 from ..dataset.dataset import Dataset
 from ..dataset.images.loading import Picture, has_alpha
+from ..dataset.length import planned_steps, steps_for_epochs
 from ..dataset.resolution import with_dataset_resolution
 from ..dataset.survey import Counter, survey
 from ..errors import TagloomError, not_installed
 from ..families.checkpoint import Checkpoint
 from ..families.table import family_of
 from ..files import numbered, typed_path
-from ..processes import other_python
+from ..jobs.processes import other_python
+from ..model_files.assembly import check_part_files, with_part_files
+from ..model_files.finder import find_checkpoint
+from ..model_files.limits import check_settings, with_token_limit
 from ..randomness import text_key
 from ..settings import TrainSettings
 from ..settings.presets import with_saves
 from ..settings.prompts import check_prompts
 from ..settings.unused import refuse_unused, unused
 from ..weights.lora_file import read_lora_shape
-from .job import Job
+from .job import TrainingJob
 from .run import Run
 from .state import State
 
@@ -40,7 +41,7 @@ _FIXED_IN_A_CHAIN = (
 
 def plan_job(
     captions: CaptionSet, settings: TrainSettings, start: State | None = None, counter: Counter | None = None
-) -> Job:
+) -> TrainingJob:
     """With `start`, `steps` and `epochs` count from that state on."""
     _check_accepted(settings)
     _check_libraries(settings)
@@ -62,9 +63,9 @@ def plan_job(
     settings = _resolve(settings, checkpoint, digest, start)
     dataset, pictures = survey(captions.dataset, counter, settings.masked_loss)
     dataset = _hold_out(dataset.accepted(), pictures, settings.validation_images)
-    job = Job(settings, checkpoint, digest, replace(captions, dataset=dataset), pictures, 0, start)
+    job = TrainingJob(settings, checkpoint, digest, replace(captions, dataset=dataset), pictures, 0, start)
     _check_captions(job.captions, pictures, settings)
-    steps = job.check.steps(settings)
+    steps = planned_steps(job.plan, settings)
     return ending_at(replace(job, settings=_in_steps(job, steps)), job.first_step + steps)
 
 
@@ -74,14 +75,14 @@ def _check_accepted(settings: TrainSettings) -> None:
         raise TagloomError(cause, "To train without them, turn on accept_recipe.")
 
 
-def _in_steps(job: Job, steps: int) -> TrainSettings:
+def _in_steps(job: TrainingJob, steps: int) -> TrainSettings:
     """With what was given in shares and epochs counted in steps. An extension then leaves it as it is."""
     settings = with_saves(job.settings, steps)
     if settings.warmup_share:
         warmup = round(settings.warmup_share * (settings.total_steps or steps))
         settings = replace(settings, warmup_steps=Run.of(job.start).settings().warmup_steps if job.start else warmup)
     if settings.text_encoder_epochs:
-        last = job.check.steps_for(settings.text_encoder_epochs)
+        last = steps_for_epochs(job.plan, settings, settings.text_encoder_epochs)
         settings = replace(settings, text_encoder_steps=max(1, min(last, settings.text_encoder_steps or last)))
     return settings
 
@@ -150,7 +151,7 @@ def _continuing(settings: TrainSettings, digest: str, start: State) -> TrainSett
     return replace(settings, total_steps=settings.total_steps or earlier.total_steps, **fixed)
 
 
-def ending_at(job: Job, last_step: int) -> Job:
+def ending_at(job: TrainingJob, last_step: int) -> TrainingJob:
     if job.settings.schedule == "constant":
         return replace(job, last_step=last_step)
     if (total := job.settings.total_steps or last_step) < last_step:
@@ -189,7 +190,7 @@ def check_unused(folder: Path) -> None:
         raise TagloomError(f"{folder}: already exists, and nothing is overwritten. Pick a new or empty folder.")
 
 
-def create_run(folder: Path, job: Job) -> Run:
+def create_run(folder: Path, job: TrainingJob) -> Run:
     check_unused(folder)
     run = Run(folder)
     try:
@@ -199,7 +200,7 @@ def create_run(folder: Path, job: Job) -> Run:
     return run
 
 
-def create_named_run(parent: Path, name: str, job: Job) -> Run:
+def create_named_run(parent: Path, name: str, job: TrainingJob) -> Run:
     return create_run(free_folder(parent, name), job)
 
 

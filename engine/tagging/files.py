@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..captions.rules import is_emoticon
-from ..checkpoints.hub import snapshot
 from ..errors import TagloomError
 from ..files import read_bytes, typed_path
+from ..model_files.hub import snapshot
 
 GENERAL = "0"
 CHARACTER = "4"  # ratings are 9

@@ -1,12 +1,11 @@
-"""Running a tagger, in a process of its own. Images are prepared as in SmilingWolf's wdv3_jax.py."""
+"""Running a tagger, as a job. Images are prepared as in SmilingWolf's wdv3_jax.py."""
 
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,45 +18,55 @@ from ..dataset.images.loading import load_pixels
 from ..dataset.survey import THREADS
 from ..errors import TagloomError
 from ..families.checkpoint import read_json
+from ..jobs.serving import JobContext
 from ..settings import TrainSettings
-from ..training.machine.hardware import choose_hardware
+from ..settings.editing import TaggerSettings
+from ..training.machine.hardware import choose_hardware, wait_for_cards
 from .files import CHARACTER, GENERAL, find_tagger
 
 _BATCH = 8
 
 
-class Network(NamedTuple):
+class Tagger(NamedTuple):
     side: int
     batch_size: int
     device: str
     predict: Callable[[np.ndarray], np.ndarray]  # from RGB bytes [image, side, side, 3] to a chance for each label
 
 
-def print_tags(request_file: str) -> None:
-    """A line of JSON that names the device, and then one for each image."""
-    request = json.loads(Path(request_file).read_bytes())
-    files = find_tagger(request["tagger"])
+def tag(context: JobContext, values: dict[str, Any], images: list[str]) -> None:
+    """It answers for each image, with its `tags` or an `error`."""
+    settings = TaggerSettings(**values)
+    context.count("Loading the tagger")
+    files = find_tagger(settings.tagger)
     labels = files.labels()
-    network = _onnx_network(files.weights) if files.weights.suffix.lower() == ".onnx" else _timm_network(files.weights)
-    limits = {GENERAL: request["threshold"], CHARACTER: request["character_threshold"]}
+    if files.weights.suffix.lower() == ".onnx":
+        tagger = _onnx_tagger(files.weights, context)
+    else:
+        tagger = _timm_tagger(files.weights, context)
+    limits = {GENERAL: settings.threshold, CHARACTER: settings.character_threshold}
     thresholds = np.array([limits.get(label.category, 1) for label in labels])
-    print(json.dumps({"device": network.device}), flush=True)
-    prepared = ahead(partial(_prepared, network.side), request["images"], THREADS, 2 * _BATCH)
-    while group := list(islice(prepared, network.batch_size)):
-        pixels = [one for one in group if not isinstance(one, str)]
-        chances = iter(network.predict(np.stack(pixels)) if pixels else ())
+    context.count(f"Tagging on {tagger.device}")
+    for chances in _chances(tagger, images):
+        if isinstance(chances, str):
+            context.answer({"error": chances})
+            continue
+        if len(chances) != len(labels):
+            cause = f"lists {len(labels)} tags, and its model gives {len(chances)}"
+            raise TagloomError(cause, "Use its own list.", files.listing)
+        found = np.flatnonzero(chances > thresholds)
+        surest_first = found[np.argsort(-chances[found], kind="stable")]
+        context.answer({"tags": {labels[number].tag: round(float(chances[number]), 3) for number in surest_first}})
+
+
+def _chances(tagger: Tagger, images: list[str]) -> Iterator[np.ndarray | str]:
+    """For each image those of all labels, or why it cannot be read."""
+    prepared = ahead(partial(_prepared, tagger.side), images, THREADS, 2 * _BATCH)
+    while group := list(islice(prepared, tagger.batch_size)):
+        readable = [one for one in group if not isinstance(one, str)]
+        predicted = iter(tagger.predict(np.stack(readable)) if readable else ())
         for one in group:
-            if isinstance(one, str):
-                print(json.dumps({"error": one}), flush=True)
-                continue
-            if len(own := next(chances)) != len(labels):
-                raise TagloomError(
-                    f"lists {len(labels)} tags, and its model gives {len(own)}", "Use its own list.", files.listing
-                )
-            found = sorted(np.flatnonzero(own > thresholds), key=lambda number: -own[number])
-            print(
-                json.dumps({"tags": {labels[number].tag: round(float(own[number]), 3) for number in found}}), flush=True
-            )
+            yield one if isinstance(one, str) else next(predicted)
 
 
 def square(image: Image.Image, side: int) -> Image.Image:
@@ -77,10 +86,11 @@ def _prepared(side: int, path: str) -> np.ndarray | str:
         return str(error)
 
 
-def _timm_network(weights: Path) -> Network:
+def _timm_tagger(weights: Path, context: JobContext) -> Tagger:
     import timm
 
     config = read_json(path := weights.with_name("config.json"))
+    wait_for_cards(TrainSettings(), context)
     hardware = choose_hardware(TrainSettings())
     try:
         # Not create_model, and no `pretrained` options: those could name a pickle or another address.
@@ -100,16 +110,18 @@ def _timm_network(weights: Path) -> Network:
         with nullcontext() if hardware.precision == "fp32" else hardware.autocast():
             return model(normalised.flip(3).permute(0, 3, 1, 2)).float().sigmoid().cpu().numpy()  # it reads BGR
 
-    return Network(side, _BATCH, hardware.describe(), predict)
+    return Tagger(side, _BATCH, hardware.describe(), predict)
 
 
-def _onnx_network(weights: Path) -> Network:
+def _onnx_tagger(weights: Path, context: JobContext) -> Tagger:
     import onnxruntime
 
     available = onnxruntime.get_available_providers()
     providers = [
         name for name in ("CUDAExecutionProvider", "DmlExecutionProvider", "CPUExecutionProvider") if name in available
     ]
+    if providers != ["CPUExecutionProvider"]:
+        context.claim_gpus()
     try:
         session = onnxruntime.InferenceSession(str(weights), providers=providers)
         (given,) = session.get_inputs()
@@ -121,4 +133,4 @@ def _onnx_network(weights: Path) -> Network:
         return session.run(None, {given.name: pixels[..., ::-1].astype(np.float32)})[0]
 
     device = session.get_providers()[0].removesuffix("ExecutionProvider")
-    return Network(side, 1 if isinstance(batch, int) else _BATCH, device, predict)
+    return Tagger(side, 1 if isinstance(batch, int) else _BATCH, device, predict)

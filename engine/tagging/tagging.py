@@ -1,23 +1,24 @@
 """Which images are tagged, and how the tags get into their captions."""
 
-import json
-import tempfile
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from ..captions.rules import matchable
 from ..dataset.dataset import Dataset
 from ..dataset.editing.caption_files import CaptionFiles, Sidecars
-from ..dataset.editing.comma_list import Entry, Sections, TextCaption, as_one_tag, with_tags
+from ..dataset.editing.comma_list import CaptionEntry, Sections, TextCaption, as_one_tag, with_tags
 from ..dataset.editing.text_file import Change
 from ..errors import TagloomError, blaming
 from ..files import DiskFull
-from ..processes import Watcher, lines_from
+from ..jobs.events import Watcher
+from ..jobs.kind import JobKind
+from ..jobs.running import job_answers
 from ..settings.editing import TaggerSettings
 from .writing import CaptionWriter
 
+_TAGGING = JobKind("the tagger", "tagloom.engine.tagging.networks:tag")
 _MOST_NAMED = 10
 
 
@@ -31,29 +32,19 @@ def tag_images(dataset: Dataset, settings: TaggerSettings, watch: Watcher) -> st
         return "Every image has a caption already. To tag them all the same, set existing to append or replace."
     writer = CaptionWriter(every)
     errors = [str(error) for error in dataset.errors]
-    phase = "Loading the tagger"
-    done = 0
     unsure = 0
-    with tempfile.TemporaryDirectory(prefix="tagloom-", ignore_cleanup_errors=True) as folder:
-        request = Path(folder, "request.json")
-        request.write_text(json.dumps(asdict(settings) | {"images": [one.image for one in wanted]}), encoding="utf-8")
-        with closing(lines_from("tagger", request)) as answers:
-            for answer in answers:
-                if "device" in answer:
-                    phase = f"Tagging on {answer['device']}"
-                elif answer:
-                    sidecars = wanted[done]
-                    done += 1
-                    try:
-                        with blaming(sidecars.image):
-                            writer.write(sidecars, _changes(sidecars, answer, settings))
-                    except DiskFull:
-                        raise
-                    except TagloomError as error:
-                        errors.append(str(error))
-                    else:
-                        unsure += 0 if answer["tags"] else 1
-                watch(phase, done, len(wanted))
+    with closing(_answers(wanted, settings, watch)) as answers:
+        for sidecars, answer in answers:
+            try:
+                with blaming(sidecars.image):
+                    writer.write(sidecars, _changes(sidecars, answer, settings))
+            except DiskFull:
+                raise
+            except TagloomError as error:
+                errors.append(str(error))
+            else:
+                if not answer["tags"]:
+                    unsure += 1
     notes = [f"Not tagged: {error}" for error in errors[:_MOST_NAMED]]
     if len(errors) > _MOST_NAMED:
         notes.append(f"Not tagged: {len(errors) - _MOST_NAMED} more.")
@@ -62,6 +53,26 @@ def tag_images(dataset: Dataset, settings: TaggerSettings, watch: Watcher) -> st
     if apart := writer.named_apart:
         notes.append(f"{len(apart)} share their name with another image, so their captions are named like {apart[0]}.")
     return "\n".join([f"Tagged {writer.tagged} of {len(every)} images.", *notes])
+
+
+def _answers(
+    wanted: list[Sidecars], settings: TaggerSettings, watch: Watcher
+) -> Generator[tuple[Sidecars, dict[str, Any]], None, None]:
+    """An image counts as done once its answer has been dealt with."""
+    phase = "Starting"
+    done = 0
+
+    def show(new_phase: str, *_: int) -> None:
+        nonlocal phase
+        phase = new_phase
+        watch(phase, done, len(wanted))
+
+    images = [sidecars.image for sidecars in wanted]
+    with closing(job_answers(_TAGGING, asdict(settings), images, watch=show)) as answers:
+        for answer in answers:
+            yield wanted[done], answer
+            done += 1
+            show(phase)
 
 
 def _changes(files: Sidecars, answer: dict[str, Any], settings: TaggerSettings) -> list[Change]:
@@ -76,10 +87,10 @@ def _changes(files: Sidecars, answer: dict[str, Any], settings: TaggerSettings) 
         if isinstance(files.written[0][1], TextCaption) and not own.head:  # its first tag is its main prompt
             own = Sections(own.tags[:1], own.tags[1:], own.tail)
     else:
-        own.head.extend(map(Entry, _named_words(files)))
+        own.head.extend(map(CaptionEntry, _named_words(files)))
     present = {matchable(tag) for tag in (*files.inherited, *(entry.text for section in own for entry in section))}
     new = [
-        Entry(as_one_tag(tag, separator), weight=chance if settings.weights else 1)
+        CaptionEntry(as_one_tag(tag, separator), weight=chance if settings.weights else 1)
         for tag, chance in answer["tags"].items()
         if matchable(tag) not in present
     ]

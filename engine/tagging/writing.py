@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cache
 
 from ..dataset.editing.caption_files import Sidecars
-from ..dataset.editing.journal import GrowingStep
 from ..dataset.editing.text_file import Change
+from ..dataset.editing.undo import GrowingStep
 from ..dataset.formats.disk import spelling
 from ..dataset.formats.reader import YAML
 from ..errors import TagloomError

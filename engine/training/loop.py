@@ -3,10 +3,10 @@
 from contextlib import closing
 from itertools import chain
 
-from ..runs.events import EventWriter
+from ..jobs.events import EventWriter
+from ..jobs.stop import Stop
 from ..runs.run import Run
 from .data.batches import steps
-from .machine.stop import Stop
 from .outputs.journal import Journal
 from .outputs.outputs import Outputs
 from .speeding_up import speed_up

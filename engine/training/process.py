@@ -1,27 +1,28 @@
 """The worker process: it takes a run, trains it, and always says how that ended."""
 
 import errno
-import gc
 import os
 import re
 import sys
-import traceback
-from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from ..cache import using_cache
 from ..errors import TagloomError
 from ..families.table import family_of
 from ..files import remove_patiently, remove_unfinished
-from ..libraries import import_diffusers
+from ..jobs.events import EventWriter
+from ..jobs.failures import is_out_of_memory, is_out_of_ram
+from ..jobs.libraries import importing_models
+from ..jobs.serving import JobContext
+from ..jobs.stop import Stop
 from ..runs.account import Account
 from ..runs.changes import describe_changes
-from ..runs.events import EventWriter
 from ..runs.run import Run
 from ..runs.worker import LOCK_PATIENCE
-from .machine.failures import is_out_of_memory, is_out_of_ram
-from .machine.stop import Stop
+
+_NO_SPACE = re.compile("no space left|StorageFull|not enough space", re.I)
 
 
 def work(folder: str, starter: str = "0") -> int:
@@ -46,30 +47,26 @@ def work(folder: str, starter: str = "0") -> int:
             events.write("finished" if run.has_result() else "stopped", step=state.step if state else 0)
 
         stop = Stop(run.stop_request if leads or starter != "0" else None, int(starter), report_end)
-        try:
-            if Account.read(run).has_work:
-                for change in describe_changes(run) if resumed else ():
-                    events.note(change)
-                _import_training(run)(run, events, stop)
-        except Exception as error:
-            stop.wait_for_saves()
-            traceback.print_exc()
-            events.write("failed", message=explain(error, run))
+        context = JobContext("a run", events, stop)
+        if not context.carry_out(partial(_train, run, resumed), partial(explain, run=run)):
             return 1
         report_end()
     return 0
 
 
-def _import_training(run: Run) -> Callable[[Run, EventWriter, Stop], None]:
-    """Late, so that a broken torch is reported like any other failure."""
-    gc.disable()  # it would sweep the libraries' millions of objects again and again, and find nothing
-    import_diffusers()
-    from .loop import train
+def _train(run: Run, resumed: bool, context: JobContext) -> None:
+    if not Account.read(run).has_work:
+        return
+    if resumed:
+        for change in describe_changes(run):
+            context.events.note(change)
+    with importing_models():  # late, so that a broken torch is reported like any other failure
+        from .loop import train
+        from .machine.hardware import wait_for_cards
 
-    family_of(run.checkpoint()).model_class()
-    gc.freeze()
-    gc.enable()
-    return train
+        family_of(run.checkpoint()).model_class()
+    wait_for_cards(run.settings(), context)
+    train(run, context.events, context.stop)
 
 
 def explain(error: Exception, run: Run) -> str:
@@ -83,9 +80,7 @@ def explain(error: Exception, run: Run) -> str:
         )
     if is_out_of_memory(error):
         return f"Out of memory. {run.job().memory_advice}"
-    if getattr(error, "errno", None) == errno.ENOSPC or re.search(
-        "no space left|StorageFull|not enough space", cause, re.I
-    ):
+    if getattr(error, "errno", None) == errno.ENOSPC or _NO_SPACE.search(cause):
         return "The disk is full. The last saved state is whole: make room, then resume the run."
     if re.search("Connection (closed|reset) by|NCCL error", cause):
         return f"Another process of this run died. The last saved state is whole: see {run.log}, then resume the run."

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from ..processes import Watcher
-from ..runs.job import Job
+from ..jobs.events import Watcher
+from ..runs.job import TrainingJob
 from .batch import Batch
 from .placement.compiling import why_no_compiler
 from .stepper import GraphRequest, Stepper
@@ -18,7 +18,7 @@ from .tuning.trials import Verdict, try_ways
 from .tuning.ways import fast_ways
 
 
-def speed_up(job: Job, stepper: Stepper, like: Batch, done: int, count: Watcher) -> Iterator[str]:
+def speed_up(job: TrainingJob, stepper: Stepper, like: Batch, done: int, count: Watcher) -> Iterator[str]:
     """Yields what the user should know. `like` is any of the job's batches."""
     predictor = stepper.trainer.predictor
     settings = predictor.settings

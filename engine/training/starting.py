@@ -8,23 +8,22 @@ from typing import NamedTuple, TypeVar
 
 import psutil
 
-from ..checkpoints.finder import find_checkpoint
 from ..errors import TagloomError
 from ..families.model import Model
 from ..families.table import family_of, open_model
-from ..processes import Watcher
-from ..runs.events import EventWriter
-from ..runs.job import Job
+from ..jobs.events import EventWriter, Watcher
+from ..jobs.failures import is_out_of_memory
+from ..model_files.finder import find_checkpoint
+from ..runs.job import TrainingJob
 from ..runs.run import Run
 from ..runs.state import State
 from ..settings import TrainSettings
 from .data.latents import LatentCache
-from .machine.failures import is_out_of_memory
 from .machine.hardware import Hardware, choose_hardware
 from .outputs.state import load_state, read_details
 from .placement.loading import load_predictor
 from .placement.placement import EIGHT_BIT_NOTE, Placement
-from .placement.plan import Planned, choose_placement, fit_to_card
+from .placement.planner import Planned, choose_placement, fit_to_card
 from .step import Trainer
 from .stepper import SPILLING_NOTE, Stepper
 
@@ -38,7 +37,7 @@ class Loaded(NamedTuple):
     caption_bytes: int  # that were logged up to its state
 
 
-def open_job(job: Job, count: Watcher) -> tuple[Model, LatentCache, Hardware]:
+def open_job(job: TrainingJob, count: Watcher) -> tuple[Model, LatentCache, Hardware]:
     """Its model, still without weights, and the filled cache."""
     hardware = choose_hardware(job.settings)
     family_of(job.checkpoint).check_precision(job.settings, hardware.precision)
@@ -52,7 +51,7 @@ def open_job(job: Job, count: Watcher) -> tuple[Model, LatentCache, Hardware]:
     return model, cache, hardware
 
 
-def load(job: Job, state: State | None, events: EventWriter) -> Loaded:
+def load(job: TrainingJob, state: State | None, events: EventWriter) -> Loaded:
     """The trainer at that state, and the filled cache."""
     seed = job.captions.recipe.seed
     model, cache, hardware = open_job(job, events.count)
@@ -83,7 +82,7 @@ def load(job: Job, state: State | None, events: EventWriter) -> Loaded:
 
 
 def load_to_fit(
-    job: Job,
+    job: TrainingJob,
     settings: TrainSettings,
     model: Model,
     hardware: Hardware,
@@ -115,7 +114,7 @@ def load_to_fit(
         hardware.release_memory()
 
 
-def describe_placement(job: Job, placement: Placement) -> Iterator[str]:
+def describe_placement(job: TrainingJob, placement: Placement) -> Iterator[str]:
     yield from placement.describe(job.settings.batch_size)
     if placement.spare_bytes < 0:
         yield f"That is more than the card has free. {job.memory_advice}"
@@ -148,7 +147,7 @@ def keeping_arithmetic(settings: TrainSettings, state: State | None) -> tuple[Tr
     return replace(settings, base_8bit=eight_bit, int8_products=False), layers
 
 
-def _check_base_model(job: Job) -> None:
+def _check_base_model(job: TrainingJob) -> None:
     checkpoint = job.checkpoint
     if checkpoint.pickle and Path(checkpoint.pickle).exists():
         find_checkpoint(checkpoint.pickle)  # its copy may have left the cache, or be damaged

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from ..errors import TagloomError
-from ..processes import Watcher
+from ..jobs.events import Watcher
+from ..jobs.failures import first_line, is_out_of_memory, is_out_of_ram
 from .batch import Batch, Shape
-from .machine.failures import first_line, is_out_of_memory, is_out_of_ram
 from .placement.blocks import Blocks
 from .placement.placement import Placement
-from .placement.plan import Planned, tighter
+from .placement.planner import Planned, tighter
 from .step import Trainer
 from .tuning.graphs import Graphs
 from .tuning.pace import PaceWatch

@@ -26,7 +26,7 @@ _OTHER_FORMATS = {
 }
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     dtype: str  # as the format names it
     shape: list[int]
     offset: int  # from the start of the file
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
 
 class Header(NamedTuple):
-    entries: dict[str, Entry]
+    entries: dict[str, TensorEntry]
     metadata: dict[str, str]
 
 
@@ -81,9 +81,9 @@ def _other_format(beginning: bytes, path: Path) -> TagloomError:
     return TagloomError("not a checkpoint, nor other weights", "Download it again, or pick another file.", path)
 
 
-def _entry(description: dict[str, Any], start: int) -> Entry:
+def _entry(description: dict[str, Any], start: int) -> TensorEntry:
     first, last = map(int, description["data_offsets"])
-    entry = Entry(str(description["dtype"]), list(map(int, description["shape"])), start + first, last - first)
+    entry = TensorEntry(str(description["dtype"]), list(map(int, description["shape"])), start + first, last - first)
     if min(first, entry.size, *entry.shape) < 0:
         raise ValueError("a negative size")
     if entry.dtype in ITEM_BYTES and entry.size != math.prod(entry.shape) * ITEM_BYTES[entry.dtype]:

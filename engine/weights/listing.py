@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ..errors import TagloomError
-from .header import Entry, read_header
+from .header import TensorEntry, read_header
 from .quantisation import Quantisation, quantisations, unreadable_error
 from .spellings import usual_key
 
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 class Weight(NamedTuple):
     path: Path
-    entry: Entry
+    entry: TensorEntry
     quantisation: Quantisation
 
 

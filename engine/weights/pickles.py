@@ -1,4 +1,4 @@
-"""Opening a .ckpt without running it. Only the conversion, in a process of its own, imports torch."""
+"""Opening a .ckpt without running it. Only the conversion, a job, imports torch."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 
 from ..errors import TagloomError
 from ..files import publishing
+from ..jobs.serving import JobContext
 
 # What the original Stable Diffusion files hold beside their weights. None of it is needed, so none of it is built.
 _IGNORED = (
@@ -25,7 +26,7 @@ class _Ignored:
         pass
 
 
-def convert(source: str, target: str) -> None:
+def convert(_: JobContext, source: str, target: str) -> None:
     if torch.__version__ < "2.6":  # before it, weights_only could be escaped (CVE-2025-32434)
         cause = "this kind of checkpoint can run code when opened, and only torch 2.6 and later prevent that"
         raise TagloomError(cause, "Use its .safetensors version.", source)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import TagloomError
-from .header import ITEM_BYTES, Entry, Header
+from .header import ITEM_BYTES, Header, TensorEntry
 
 # Keys that only say how a weight is stored. Inputs' scales matter only where the inputs are quantised too.
 _BOOKKEEPING = re.compile(r"(^|\.)(scaled_fp8|comfy_quant|scale_input|input_scale|\w*scale_weight|\w*weight_scale)$")
@@ -28,7 +28,7 @@ _ANY_TELLTALE = re.compile(f"({'|'.join(_TELLTALES.values())})$")
 
 
 class Quantisation(NamedTuple):
-    scale: Entry | None = None
+    scale: TensorEntry | None = None
     rotation_group: int = 0  # the columns that ConvRot rotated together
     unreadable: str = ""  # the name of a format that Tagloom does not read
 
@@ -36,7 +36,7 @@ class Quantisation(NamedTuple):
 def quantisations(path: Path, header: Header) -> dict[str, Quantisation]:
     """For each key that is more than bookkeeping."""
     declared = _declarations(path, header)
-    layers: dict[str, dict[str, Entry]] = {}
+    layers: dict[str, dict[str, TensorEntry]] = {}
     for key, entry in header.entries.items():
         layers.setdefault(key.rpartition(".")[0], {})[key] = entry
     found = {}
@@ -46,7 +46,7 @@ def quantisations(path: Path, header: Header) -> dict[str, Quantisation]:
     return found
 
 
-def _layer_quantisations(entries: dict[str, Entry], declaration: dict[str, Any]) -> dict[str, Quantisation]:
+def _layer_quantisations(entries: dict[str, TensorEntry], declaration: dict[str, Any]) -> dict[str, Quantisation]:
     found = {}
     scales = {key for key in entries if key.endswith(("scale_weight", "weight_scale"))}
     for key, entry in entries.items():
@@ -67,7 +67,7 @@ def _layer_quantisations(entries: dict[str, Entry], declaration: dict[str, Any])
     return found | dict.fromkeys(scales | strangers, Quantisation(unreadable=_UNKNOWN))
 
 
-def _quantisation(weight: Entry, scale: Entry | None, declaration: dict[str, Any]) -> Quantisation:
+def _quantisation(weight: TensorEntry, scale: TensorEntry | None, declaration: dict[str, Any]) -> Quantisation:
     declared = declaration.get("format")
     if declared and declared not in _READABLE:
         return Quantisation(unreadable=str(declared))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import TagloomError
-from .header import Entry, read_header
+from .header import TensorEntry, read_header
 from .listing import Weight, Weights, check_readable
 
 DTYPES = {
@@ -66,13 +66,13 @@ def with_convolutional_attention(vae: dict[str, Tensor]) -> dict[str, Tensor]:
     return vae | {key: vae[key][..., None, None] for key in linear}
 
 
-def _dtype(path: Path, entry: Entry) -> torch.dtype:
+def _dtype(path: Path, entry: TensorEntry) -> torch.dtype:
     if entry.dtype not in DTYPES:
         raise TagloomError(f"holds numbers of the type {entry.dtype}", "Use its bf16, fp16 or fp8 version.", path)
     return DTYPES[entry.dtype]
 
 
-def _read(path: Path, entry: Entry, rows: range | None = None) -> Tensor:
+def _read(path: Path, entry: TensorEntry, rows: range | None = None) -> Tensor:
     dtype = _dtype(path, entry)
     if not entry.size:
         return torch.empty(entry.shape, dtype=dtype)
@@ -86,10 +86,10 @@ def _read(path: Path, entry: Entry, rows: range | None = None) -> Tensor:
     return data.view(dtype).view(entry.shape)
 
 
-def _narrowed(entry: Entry, rows: range) -> Entry:
+def _narrowed(entry: TensorEntry, rows: range) -> TensorEntry:
     count = len(range(entry.shape[0])[rows.start : rows.stop])
     row_bytes = entry.size // entry.shape[0]
-    return Entry(entry.dtype, [count, *entry.shape[1:]], entry.offset + rows.start * row_bytes, count * row_bytes)
+    return TensorEntry(entry.dtype, [count, *entry.shape[1:]], entry.offset + rows.start * row_bytes, count * row_bytes)
 
 
 def _unrotated(weight: Tensor, group: int) -> Tensor:

@@ -4,19 +4,18 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from ...errors import Problem, TagloomError
+from ...errors import Problem
 from ...settings import TrainSettings
-from ...settings.presets import default_steps
-from ...settings.training_groups import BucketSettings
 from .. import survey
 from ..caption_set import CaptionSet
-from ..images.buckets import USUAL_BUCKETS, Framing, frame
+from ..images.buckets import Framing
 from ..images.loading import Picture
-from ..plan import Plan
+from ..length import steps_for_epochs
+from ..plan import DEFAULT_RESOLUTION, Plan
 from . import content
 from .copies import duplicates
 from .rules import preview_warnings, unfilled_trigger
@@ -26,15 +25,7 @@ from .rules import preview_warnings, unfilled_trigger
 class Check:
     captions: CaptionSet  # as `survey` left them
     pictures: Sequence[Picture]
-    resolution: int
-    batch_size: int
-    accumulation: int = 1
-    buckets: BucketSettings = USUAL_BUCKETS
-
-    @classmethod
-    def sized(cls, captions: CaptionSet, pictures: Sequence[Picture], settings: TrainSettings) -> "Check":
-        sizes = (settings.resolution or 512, settings.global_batch, settings.accumulation)
-        return cls(captions, pictures, *sizes, BucketSettings.pick(vars(settings)))
+    settings: TrainSettings
 
     @classmethod
     def of(
@@ -47,20 +38,19 @@ class Check:
         """It opens every image. The resolution defaults to SD 1.5's."""
         dataset, pictures = survey.survey(captions.dataset, counter, settings.masked_loss, memory)
         dataset = dataset.accepted() if dataset.skip_bad_files and dataset.examples else dataset
-        return cls.sized(replace(captions, dataset=dataset), pictures, settings)
+        return cls(replace(captions, dataset=dataset), pictures, settings)
 
-    @cached_property
-    def framings(self) -> list[Framing]:
-        return self._framings_at(self.resolution)
+    @property
+    def resolution(self) -> int:
+        return self.settings.resolution or DEFAULT_RESOLUTION
 
-    def _framings_at(self, resolution: int) -> list[Framing]:
-        framed = cache(lambda width, height: frame(width, height, resolution, self.buckets))
-        return [framed(picture.width, picture.height) for picture in self.pictures]
+    @property
+    def framings(self) -> Sequence[Framing]:
+        return self.plan.framings[0]
 
     @cached_property
     def plan(self) -> Plan:
-        others = (resolution for resolution in self.buckets.other_resolutions if resolution != self.resolution)
-        return Plan(self.captions, [self.framings, *map(self._framings_at, others)], self.batch_size)
+        return Plan.of(self.captions, self.pictures, self.settings)
 
     @cached_property
     def warnings(self) -> list[Problem]:
@@ -87,8 +77,8 @@ class Check:
             "images": len(examples),
             "captioned_by_name": sum(1 for example in examples if example.captioned_by_name),
             "resolution": self.resolution,
-            "batch_size": self.batch_size,
-            "steps_per_epoch": -(-self.plan.batches_in(0) // self.accumulation) if examples else 0,
+            "batch_size": self.settings.global_batch,
+            "steps_per_epoch": steps_for_epochs(self.plan, self.settings, 1) if examples else 0,
             "folders": [
                 {"folder": name, "images": n, "repeats": times} for (name, times), n in sorted(folders.items())
             ],
@@ -97,30 +87,6 @@ class Check:
             ],
             "crop_loss": {"mean": sum(losses) / len(losses), "max": max(losses)},
         }
-
-    def steps(self, settings: TrainSettings) -> int:
-        """How long `settings` train on this."""
-        lengths = [settings.steps] if settings.steps else []
-        if settings.epochs:
-            lengths.append(self.steps_for(settings.epochs))
-        if not lengths:
-            images = sum(1 for example in self.captions.dataset.examples if example.multiply)
-            lengths.append(default_steps(settings, images, self.plan.images_in_batch()))
-        if not (steps := min(lengths)):
-            raise TagloomError("With these multiply values no image is drawn in so few epochs. Raise either.")
-        return steps
-
-    def steps_for(self, epochs: int) -> int:
-        return -(-self.plan.batches_for(epochs) // self.accumulation)
-
-    def describe_length(self, steps: int, settings: TrainSettings) -> str:
-        epochs = steps * self.accumulation / max(self.plan.batches_in(0), 1)
-        kind = settings.adapter_spec.title.format_map(vars(settings))
-        held = f" Images held out for validation: {settings.validation_images}." if settings.validation_images else ""
-        return (
-            f"{kind}: {steps} steps, about {round(epochs, 1 if epochs < 10 else None)} epochs, at {self.resolution} px "
-            f"and a learning rate of {settings.learning_rate:g}.{held}"
-        )
 
     def to_json(self) -> dict[str, Any]:
         problems = {"errors": self.captions.dataset.errors, "warnings": self.warnings}
@@ -150,7 +116,7 @@ class Check:
     def _totals(self, warnings: list[Problem], most: int | None, sized: bool) -> Iterator[str]:
         facts = self.facts
         errors = self.captions.dataset.errors
-        sizes = f" at {self.resolution} px, in batches of {self.batch_size}: {facts['steps_per_epoch']} steps per epoch"
+        sizes = " at {resolution} px, in batches of {batch_size}: {steps_per_epoch} steps per epoch".format_map(facts)
         images = f"{facts['images']} image{'' if facts['images'] == 1 else 's'}"
         yield f"{images}{sizes if sized else ''}. Errors: {len(errors)}. Warnings: {len(warnings)}."
         if named := facts["captioned_by_name"]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...captions.grammar import is_taggers
 from ...captions.made_up_words import is_made_up
-from ...captions.recipe import Recipe
+from ...captions.recipe import CaptionRecipe
 from ...captions.trigger import whole_word
 from ...errors import Problem
 from ..caption_set import CaptionSet
@@ -61,7 +61,10 @@ def caption_problems(captions: CaptionSet) -> Iterator[Problem]:
     unset: dict[str, Any] = dict.fromkeys(("shuffle_tags", "tag_dropout", "cond_dropout", "max_caption_length"))
     plain = captions.only(example._replace(caption=example.caption._replace(**unset)) for example in examples)
     plain = replace(
-        plain, recipe=Recipe(recipe.seed, (recipe.variants, *recipe.rules, replace(recipe.limit, balanced_order=False)))
+        plain,
+        recipe=CaptionRecipe(
+            recipe.seed, (recipe.variants, *recipe.rules, replace(recipe.limit, balanced_order=False))
+        ),
     )
     pieces: list[list[str]] = []
     for block in plain.blocks(plain.once()):
@@ -80,7 +83,7 @@ def caption_problems(captions: CaptionSet) -> Iterator[Problem]:
             yield from _missing_trigger(folder)
 
 
-def _over_limit(example: Example, shortened: bool, cut: list[str], recipe: Recipe) -> Problem:
+def _over_limit(example: Example, shortened: bool, cut: list[str], recipe: CaptionRecipe) -> Problem:
     limit = recipe.limit
     sentences = {piece.text for piece in example.caption.body if piece.is_sentence}
     if shortened:

@@ -16,10 +16,10 @@ from ..dataset import Dataset
 from ..formats.reader import YAML
 from ..search import TagIndex, tags_of
 from .caption_files import CaptionFiles, Document, Sidecars, editable_folders, lines_take_no_weights, open_document
-from .comma_list import Entry, Sections, TextCaption, as_one_tag, entries_of, renamed_in_place, with_tags
-from .journal import apply_changes
+from .comma_list import CaptionEntry, Sections, TextCaption, as_one_tag, entries_of, renamed_in_place, with_tags
 from .tag_edit import TagEdit
 from .text_file import Change, TextFile
+from .undo import apply_changes
 
 __all__ = ["EditPlan", "TagEdit", "chosen_rows", "plan_edit"]
 
@@ -151,9 +151,9 @@ def _add_trigger(files: Sidecars, documents: list[Document], edited: list[list[S
 
 def _with_weights(files: Sidecars, documents: list[Document], edited: list[list[Sections]], edit: TagEdit) -> Sections:
     """The image's whole caption, in which each added tag has the weight that was typed with it."""
-    head: list[Entry] = []
-    tags: list[Entry] = []
-    tail: list[Entry] = []
+    head: list[CaptionEntry] = []
+    tags: list[CaptionEntry] = []
+    tail: list[CaptionEntry] = []
     for document, lines in zip(documents, edited, strict=True):
         mains, rest, ending = lines[0]
         if not document.has_head and not mains:
@@ -166,7 +166,7 @@ def _with_weights(files: Sidecars, documents: list[Document], edited: list[list[
     separator = files.reader.separator
     weighted = {matchable(entry.text): entry for entry in edit.added if entry.weight != 1}
     own = {matchable(entry.text) for entry in (*head, *tags, *tail)}
-    inherited = [Entry(as_one_tag(e.written, separator)) for name, e in weighted.items() if name not in own]
+    inherited = [CaptionEntry(as_one_tag(e.written, separator)) for name, e in weighted.items() if name not in own]
     tags = with_tags(tags, inherited)
     tags = [entry._replace(weight=weighted.get(matchable(entry.text), entry).weight) for entry in tags]
     return Sections._make([entry._replace(place=None) for entry in part] for part in (head, tags, tail))

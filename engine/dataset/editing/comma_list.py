@@ -17,7 +17,7 @@ from .wildcards import find_wildcards
 _cleaned = lru_cache(1 << 15)(clean)
 
 
-class Entry(NamedTuple):
+class CaptionEntry(NamedTuple):
     written: str  # with its escapes and its spacing
     place: int | None = None  # in the list that it was read from. None for a new one
     weight: float = 1.0
@@ -31,9 +31,9 @@ class Entry(NamedTuple):
 class Sections(NamedTuple):
     """A YAML file has a main prompt and tags. A text file has a head and a tail only where it has bars."""
 
-    head: list[Entry]
-    tags: list[Entry]
-    tail: list[Entry]
+    head: list[CaptionEntry]
+    tags: list[CaptionEntry]
+    tail: list[CaptionEntry]
 
 
 @lru_cache
@@ -44,7 +44,7 @@ def _separators(separator: str | None) -> re.Pattern[str]:
 class CommaList:
     def __init__(self, text: str, separator: str | None, keep_sentences: bool) -> None:
         self._separator = separator
-        self.entries: list[Entry] = []
+        self.entries: list[CaptionEntry] = []
         self._gaps = [""]  # before each entry, and after the last
         as_written = text
         text = blank_markers(text)
@@ -52,7 +52,7 @@ class CommaList:
         done = 0
         for start, end in find_sentences(text, comma_pattern(separator)) if keep_sentences else ():
             self._add_tags(text[done:start], True)
-            self.entries.append(Entry(text[start:end], len(self.entries), is_sentence=True))
+            self.entries.append(CaptionEntry(text[start:end], len(self.entries), is_sentence=True))
             self._gaps.append("")
             done = end
         self._add_tags(text[done:], bool(has_prose))
@@ -84,7 +84,7 @@ class CommaList:
     def _join_wildcards(self, text: str) -> None:
         """A wildcard is one entry, whatever commas it holds."""
         inside = {offset for found in find_wildcards(text) for offset in range(found.start + 1, found.end)}
-        entries: list[Entry] = []
+        entries: list[CaptionEntry] = []
         gaps = []
         offset = 0
         for gap, entry in zip(self._gaps, self.entries, strict=False):
@@ -108,7 +108,7 @@ class CommaList:
             if clean(tag := piece.strip()):
                 before, _, after = piece.partition(tag)
                 gaps[-1] += before
-                entries.append(Entry(tag, len(entries)))
+                entries.append(CaptionEntry(tag, len(entries)))
                 gaps.append(after + comma)
             else:
                 gaps[-1] += piece + comma
@@ -116,7 +116,7 @@ class CommaList:
             entries[-1] = entries[-1]._replace(written=entries[-1].written[:-1])
             gaps[-1] = "." + gaps[-1]
 
-    def rewritten(self, wanted: Sequence[Entry]) -> str:
+    def rewritten(self, wanted: Sequence[CaptionEntry]) -> str:
         """Those of `wanted` that have places must be in their order."""
         entries = list(self.entries)
         gaps = list(self._gaps)
@@ -133,7 +133,7 @@ class CommaList:
                 gaps[place] = ". "
         return _joined(wanted, gaps) + gaps[-1]
 
-    def _runs_on(self, entries: Sequence[Entry], gaps: list[str], place: int) -> bool:
+    def _runs_on(self, entries: Sequence[CaptionEntry], gaps: list[str], place: int) -> bool:
         """Whether the prose before `place` needs a full stop, or the tags behind it would be read as part of it."""
         if is_closed(entries[place - 1].written) or "\n" in gaps[place]:
             return False
@@ -141,7 +141,7 @@ class CommaList:
         sentences = find_sentences(_joined(entries, gaps) + gaps[-1], comma_pattern(self._separator))
         return any(sentence.start < end < sentence.end for sentence in sentences)
 
-    def _open_gap(self, gaps: list[str], place: int, wanted: Sequence[Entry]) -> None:
+    def _open_gap(self, gaps: list[str], place: int, wanted: Sequence[CaptionEntry]) -> None:
         if len(gaps) == 1:
             gaps[:] = [" " if gaps[0].startswith(" ") else "", gaps[0]]
         elif place == 0:
@@ -151,7 +151,7 @@ class CommaList:
         else:  # the sentence keeps the gap that follows it
             gaps.insert(place + 1, self._gap_after(wanted[place]))
 
-    def _gap_after(self, entry: Entry) -> str:
+    def _gap_after(self, entry: CaptionEntry) -> str:
         if entry.is_sentence and is_closed(entry.written):
             return " "
         comma = self._separator or ","
@@ -159,11 +159,11 @@ class CommaList:
         return next(usual, comma if comma.endswith(" ") else f"{comma} ")
 
 
-def _joined(entries: Sequence[Entry], gaps: list[str]) -> str:
+def _joined(entries: Sequence[CaptionEntry], gaps: list[str]) -> str:
     return "".join(gap + entry.written for gap, entry in zip(gaps, entries, strict=False))
 
 
-def _closed_gap(entries: list[Entry], gaps: list[str], place: int) -> str:
+def _closed_gap(entries: list[CaptionEntry], gaps: list[str], place: int) -> str:
     """What stays of the gaps around an entry that goes: a line end or a full stop rather than a comma."""
     before, after = gaps[place : place + 2]
     if place == 0 or entries[place - 1].is_sentence:
@@ -216,7 +216,7 @@ class TextCaption:
         return prompt + self.generation_settings
 
 
-def entries_of(lines: Sequence[Sections]) -> list[Entry]:
+def entries_of(lines: Sequence[Sections]) -> list[CaptionEntry]:
     return [entry for sections in lines for section in sections for entry in section]
 
 
@@ -251,7 +251,7 @@ def as_one_tag(text: str, separator: str | None) -> str:
     return text.replace(" ", "_") if separator and separator.isspace() else text
 
 
-def with_tags(entries: list[Entry], new: list[Entry]) -> list[Entry]:
+def with_tags(entries: list[CaptionEntry], new: list[CaptionEntry]) -> list[CaptionEntry]:
     """They join the last list of tags, ahead of any sentences behind it."""
     end = max((place + 1 for place, entry in enumerate(entries) if not entry.is_sentence), default=len(entries))
     return [*entries[:end], *new, *entries[end:]]

@@ -3,10 +3,10 @@
 from difflib import SequenceMatcher
 from itertools import takewhile
 
-from .comma_list import Entry, Sections, entries_of, with_tags
+from .comma_list import CaptionEntry, Sections, entries_of, with_tags
 
 
-def placed(old: list[Entry], new: list[Entry]) -> list[Entry]:
+def placed(old: list[CaptionEntry], new: list[CaptionEntry]) -> list[CaptionEntry]:
     """Each of `new` with the place of the entry that it is, or that it replaces."""
     found = list(new)
     matcher = SequenceMatcher(None, [entry.text for entry in old], [entry.text for entry in new], autojunk=False)
@@ -20,7 +20,7 @@ def placed(old: list[Entry], new: list[Entry]) -> list[Entry]:
     return found
 
 
-def spread_over_lines(lines: list[Sections], wanted: list[Entry]) -> list[Sections]:
+def spread_over_lines(lines: list[Sections], wanted: list[CaptionEntry]) -> list[Sections]:
     """`wanted` is for all lines read as one. A tag changes or goes wherever it is, and a new one joins every line."""
     old = [entry._replace(place=place) for place, entry in enumerate(_once_each(entries_of(lines)))]
     wanted = _once_each(wanted)
@@ -34,7 +34,7 @@ def spread_over_lines(lines: list[Sections], wanted: list[Entry]) -> list[Sectio
     added = [entry for entry in wanted[len(leading) :] if entry.text not in staying]
     order = [entry.text for entry in wanted if entry.text in staying]
 
-    def edited(section: list[Entry]) -> list[Entry]:
+    def edited(section: list[CaptionEntry]) -> list[CaptionEntry]:
         entries = [becomes[entry.text] for entry in section if entry.text in becomes]
         if order != staying:
             entries.sort(key=lambda entry: order.index(entry.text))
@@ -47,5 +47,5 @@ def spread_over_lines(lines: list[Sections], wanted: list[Entry]) -> list[Sectio
     return [Sections([*leading, *head], with_tags(tags, added), tail) for head, tags, tail in spread]
 
 
-def _once_each(entries: list[Entry]) -> list[Entry]:
+def _once_each(entries: list[CaptionEntry]) -> list[CaptionEntry]:
     return list({entry.text: entry for entry in entries}.values())

@@ -13,9 +13,9 @@ from ..formats.reader import YAML
 from ..formats.yaml_captions import WEIGHT, read_yaml_layer
 from ..images.loading import is_image
 from .caption_files import Sidecars
-from .comma_list import CommaList, Entry, Sections, entries_of
-from .journal import apply_changes
+from .comma_list import CaptionEntry, CommaList, Sections, entries_of
 from .text_file import TextFile, line_end_of
+from .undo import apply_changes
 from .weights import find_weight, typed_entries
 from .wildcards import find_wildcards
 from .yaml_writing import weight_text
@@ -129,7 +129,7 @@ def _sections(files: Sidecars, fields: Fields) -> Sections:
     # The fields show every comma as this one, also within a wildcard.
     known |= {JOINER.join(split_tags(text)): entry for text, entry in known.items() if find_wildcards(text)}
 
-    def entries(text: str) -> list[Entry]:
+    def entries(text: str) -> list[CaptionEntry]:
         if clean(text) in known:
             return [known[clean(text)]]
         if (weighted := find_weight(text)) and clean(weighted[1]) in known:
@@ -140,10 +140,10 @@ def _sections(files: Sidecars, fields: Fields) -> Sections:
             return [entry._replace(weight=WEIGHT.parse(weighted[2])) for entry in entries(weighted[1])]
         found = typed_entries(text, settings.caption_separator, settings.keep_sentences)
         if len(found) == 1 and settings.keep_sentences and text[:1].isupper() and is_closed(text):
-            return [Entry(text, is_sentence=True)]  # too short to be known as one on its own
+            return [CaptionEntry(text, is_sentence=True)]  # too short to be known as one on its own
         return found
 
-    def without_weights(text: str, field: str) -> list[Entry]:
+    def without_weights(text: str, field: str) -> list[CaptionEntry]:
         found = CommaList(text, settings.caption_separator, settings.keep_sentences).entries
         if found and all(entry.text in known for entry in found):  # even what looks like a weight
             return [known[entry.text] for entry in found]

@@ -12,7 +12,7 @@ from ...captions.trigger import whole_word
 from ...errors import TagloomError
 from ...settings import DatasetSettings
 from ...settings.editing import EditSettings
-from .comma_list import CommaList, Entry, Sections, as_one_tag, entries_of, with_tags
+from .comma_list import CaptionEntry, CommaList, Sections, as_one_tag, entries_of, with_tags
 from .weights import find_weight, typed_entries
 from .wildcards import find_wildcards, is_one_wildcard, wildcard_of
 
@@ -41,11 +41,11 @@ class TagEdit(EditSettings):
         return " and ".join(f"{verb} {text.strip()}" for verb, text in parts.items() if text)
 
     @cached_property
-    def added(self) -> list[Entry]:
+    def added(self) -> list[CaptionEntry]:
         return typed_entries(self.add_tags or "", None, False)
 
     @cached_property
-    def leading(self) -> list[Entry]:
+    def leading(self) -> list[CaptionEntry]:
         return typed_entries(self.trigger or "", None, False)
 
     @cached_property
@@ -64,7 +64,7 @@ class TagEdit(EditSettings):
         return cache(self._new_name)
 
     def _new_name(self, written: str) -> str | None:
-        text = Entry(written).text
+        text = CaptionEntry(written).text
         # A pattern is held against each of a wildcard's outcomes, and not against its braces and bars.
         name = self._names.renamed(text, patterns=not find_wildcards(text))
         if name and "\\(" in written and name != self._names.get(text, True):  # a star carried brackets
@@ -83,7 +83,7 @@ class TagEdit(EditSettings):
         comma = separator or ", "
         trigger = comma.join(as_one_tag(entry.written, separator) for entry in self.leading)
 
-        def filled(entry: Entry) -> Entry:
+        def filled(entry: CaptionEntry) -> CaptionEntry:
             return entry._replace(written=entry.written.replace(TRIGGER_PLACE, trigger))
 
         return Sections._make(list(map(filled, section)) for section in line)
@@ -95,7 +95,7 @@ class TagEdit(EditSettings):
         if not new:
             return line
         head, tags, tail = _without(line, set(new), settings)  # a wildcard would draw it a second time
-        entries = [Entry(as_one_tag(entry.written, settings.caption_separator)) for entry in new.values()]
+        entries = [CaptionEntry(as_one_tag(entry.written, settings.caption_separator)) for entry in new.values()]
         return Sections(head, with_tags(tags, entries), tail)
 
     def with_trigger(self, line: Sections, has_head: bool, fixed: list[str], settings: DatasetSettings) -> Sections:
@@ -120,7 +120,7 @@ class TagEdit(EditSettings):
         first = {matchable(entry.text) for entry in mains}
         words = [word for word in self.leading if word in missing or matchable(word.text) in first]
         head, tags, tail = _without(line, {matchable(word.text) for word in words}, settings)
-        leading = [Entry(as_one_tag(word.written, settings.caption_separator)) for word in words]
+        leading = [CaptionEntry(as_one_tag(word.written, settings.caption_separator)) for word in words]
         return Sections([*leading, *head], tags, tail)
 
 
@@ -140,7 +140,7 @@ def _always_holds(text: str, trigger: str) -> bool:
 
 def _without(line: Sections, names: set[str], settings: DatasetSettings) -> Sections:
     def new_name(written: str) -> str | None:
-        return "" if matchable(Entry(written).text) in names else None
+        return "" if matchable(CaptionEntry(written).text) in names else None
 
     return _renamed(line, new_name, set(), settings)
 
@@ -170,7 +170,7 @@ def _renamed(line: Sections, new_name: NewName, around: set[str], settings: Data
     def renamed_choice(choice: Sections) -> Sections:
         return _renamed(choice, new_name_of_choice, present, settings)
 
-    def finished(entry: Entry) -> Entry:
+    def finished(entry: CaptionEntry) -> CaptionEntry:
         if "|" not in entry.written or entry.text in gained:
             return entry
         if entry.is_sentence and not is_one_wildcard(entry.written):
@@ -180,7 +180,9 @@ def _renamed(line: Sections, new_name: NewName, around: set[str], settings: Data
     return Sections._make([entry for entry in map(finished, kept) if entry.written] for kept in edited)
 
 
-def _with_each_choice(entry: Entry, edit: Callable[[Sections], Sections], settings: DatasetSettings) -> Entry:
+def _with_each_choice(
+    entry: CaptionEntry, edit: Callable[[Sections], Sections], settings: DatasetSettings
+) -> CaptionEntry:
     """Edits the choices of its first wildcard, each with the words beside that. It is empty if nothing is left."""
     wildcards = find_wildcards(entry.written)
     if not wildcards:

@@ -3,7 +3,7 @@
 import re
 
 from ..formats.yaml_captions import WEIGHT
-from .comma_list import CommaList, Entry
+from .comma_list import CaptionEntry, CommaList
 
 _NUMBER = r"([-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)"
 _SMALL_NUMBER = r"(-?(?:\d(?:[.,]\d+)?|[.,]\d+))"
@@ -28,7 +28,7 @@ def find_weight(text: str) -> re.Match[str] | None:
     return next(filter(None, (pattern.fullmatch(text) for pattern in _WEIGHTED)), None)
 
 
-def typed_entries(text: str, separator: str | None, keep_sentences: bool) -> list[Entry]:
+def typed_entries(text: str, separator: str | None, keep_sentences: bool) -> list[CaptionEntry]:
     """Each with the weight that was typed behind it, and no place."""
     pointed = _DECIMAL_COMMA.sub(r"\1.", text)
     if not any(find_weight(entry.written) for entry in CommaList(pointed, separator, keep_sentences).entries):
@@ -37,7 +37,7 @@ def typed_entries(text: str, separator: str | None, keep_sentences: bool) -> lis
     entries = []
     for entry in CommaList(text, separator, keep_sentences).entries:
         if found := find_weight(entry.written):
-            entries.append(Entry(found[1], None, WEIGHT.parse(found[2]), entry.is_sentence))
+            entries.append(CaptionEntry(found[1], None, WEIGHT.parse(found[2]), entry.is_sentence))
         else:
             entries.append(entry._replace(place=None))
     return entries

@@ -11,7 +11,7 @@ import yaml
 from ...errors import TagloomError
 from ...settings import DatasetSettings
 from ..formats.yaml_captions import WEIGHT, open_yaml
-from .comma_list import CommaList, Entry, Sections
+from .comma_list import CaptionEntry, CommaList, Sections
 from .text_file import line_end_of
 
 _PLAIN = re.compile(r"(?!(y|n|yes|no|on|off|true|false|null|[\d._e+-]+)$)\w[\w ()\\./'!?+-]*(?<! )", re.IGNORECASE)
@@ -69,7 +69,7 @@ class YamlCaption:
         start = self._line_spans[self._root.value[0][0].start_mark.line][0] if self._root else 0
         return Splice(start, start, f"{self._indent()}main_prompt: {_scalar(value, commas=True)}{self._line_end}")
 
-    def _set_tags(self, wanted: list[Entry]) -> Splice:
+    def _set_tags(self, wanted: list[CaptionEntry]) -> Splice:
         node: Any = self._fields.get("tags")
         if self._items:
             return self._in_flow(wanted) if node.flow_style else self._in_block(wanted)
@@ -86,10 +86,10 @@ class YamlCaption:
             end = len(self._text[: self._line_after(self._span(self._root)[1])].rstrip("\r\n"))
         return Splice(end, end, f"{self._line_end if end else ''}{self._indent()}tags:{items}")
 
-    def _fits_a_string(self, entry: Entry) -> bool:
+    def _fits_a_string(self, entry: CaptionEntry) -> bool:
         return entry.weight == 1 and len(CommaList(entry.written, self._settings.caption_separator, False).entries) == 1
 
-    def _in_block(self, wanted: list[Entry]) -> Splice:
+    def _in_block(self, wanted: list[CaptionEntry]) -> Splice:
         """An item owns its lines. Comments and empty lines between items stay."""
         items = self._items or []
         spans = [(self._line_spans[item.start_mark.line][0], self._line_after(self._span(item)[1])) for item in items]
@@ -114,7 +114,7 @@ class YamlCaption:
         ends_line = self._text[: spans[-1][1]].endswith(("\n", "\r"))
         return Splice(spans[0][0], spans[-1][1], text if ends_line else text.removesuffix(self._line_end))
 
-    def _in_flow(self, wanted: list[Entry]) -> Splice:
+    def _in_flow(self, wanted: list[CaptionEntry]) -> Splice:
         spans = [self._span(item) for item in self._items or ()]
         text = ""
         for entry in wanted:
@@ -123,15 +123,15 @@ class YamlCaption:
             text += _flow_item(entry) if entry.place is None else self._changed_item(entry, *spans[entry.place], None)
         return Splice(spans[0][0], spans[-1][1], text)
 
-    def _block_item(self, dash: str, entry: Entry, as_mapping: bool) -> str:
+    def _block_item(self, dash: str, entry: CaptionEntry, as_mapping: bool) -> str:
         if entry.weight != 1:
             return f"{dash}tag: {_scalar(entry.written)}{self._weight_line(len(dash), entry)}"
         return f"{dash}{'tag: ' if as_mapping else ''}{_scalar(entry.written)}"
 
-    def _weight_line(self, indent: int, entry: Entry) -> str:
+    def _weight_line(self, indent: int, entry: CaptionEntry) -> str:
         return f"{self._line_end}{' ' * indent}weight: {weight_text(entry.weight)}"
 
-    def _changed_item(self, entry: Entry, start: int, end: int, indent: int | None) -> str:
+    def _changed_item(self, entry: CaptionEntry, start: int, end: int, indent: int | None) -> str:
         """`indent` is that of its keys, unless it stands in a list in brackets."""
         assert self._items
         assert entry.place is not None
@@ -207,9 +207,9 @@ def _value(node: Any) -> str:
     return node.value if is_text else ""
 
 
-def _entry(item: Any, place: int) -> Entry:
+def _entry(item: Any, place: int) -> CaptionEntry:
     fields = _fields_of(item)
-    return Entry(_value(fields.get("tag", item)), place, WEIGHT.parse(_value(fields.get("weight")) or 1))
+    return CaptionEntry(_value(fields.get("tag", item)), place, WEIGHT.parse(_value(fields.get("weight")) or 1))
 
 
 def _content(sections: Sections) -> tuple[str, list[tuple[str, float]]]:
@@ -224,7 +224,7 @@ def _scalar(value: str, commas: bool = False) -> str:
     return value if _PLAIN.fullmatch(value.replace(",", "x") if commas else value) else _quoted(value)
 
 
-def _flow_item(entry: Entry) -> str:
+def _flow_item(entry: CaptionEntry) -> str:
     text = _scalar(entry.written)
     return text if entry.weight == 1 else f"{{tag: {text}, weight: {weight_text(entry.weight)}}}"
 

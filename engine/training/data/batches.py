@@ -14,7 +14,7 @@ from ...captions.draw import Draw
 from ...dataset.caption_set import CaptionSet, Picks
 from ...families.model import Conditioning, Model
 from ...randomness import derive, generator, uniform
-from ...runs.job import Job
+from ...runs.job import TrainingJob
 from ...settings import TrainSettings
 from ..batch import Batch
 from ..predictor import Predictor
@@ -36,7 +36,7 @@ class Share(NamedTuple):
     text: Conditioning
 
 
-class Step(NamedTuple):
+class StepBatches(NamedTuple):
     epoch: int
     batches: list[Batch]
     caption_lines: str  # of all processes; empty unless the captions are logged
@@ -46,8 +46,8 @@ _Planned = tuple[list[Share], str]
 
 
 def steps(
-    job: Job, cache: LatentCache, done: int, predictor: Predictor, encode: bool, room: Room | None = None
-) -> Iterator[Step]:
+    job: TrainingJob, cache: LatentCache, done: int, predictor: Predictor, encode: bool, room: Room | None = None
+) -> Iterator[StepBatches]:
     """The steps from after `done` to the job's end. With `encode`, their text comes encoded."""
     settings = job.settings
     hardware = predictor.hardware
@@ -69,9 +69,9 @@ def steps(
                     shares.append(Share(picks.take(slice(1)), tokens[:1], 0, {}))
         return shares, "".join(lines)
 
-    def prepare_step(step: _Planned) -> Step:
+    def prepare_step(step: _Planned) -> StepBatches:
         shares, lines = step
-        return Step(
+        return StepBatches(
             shares[-1].picks.epoch, [prepare(job, cache, share).map(hardware.pinned) for share in shares], lines
         )
 
@@ -107,7 +107,7 @@ def _rows(step: _Planned) -> int:
     return sum(share.tokens.shape[:2].numel() for share in step[0])
 
 
-def prepare(job: Job, cache: LatentCache, share: Share) -> Batch:
+def prepare(job: TrainingJob, cache: LatentCache, share: Share) -> Batch:
     settings = job.settings
     picks = share.picks
     columns = []

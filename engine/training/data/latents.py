@@ -21,7 +21,7 @@ from ...dataset.survey import THREADS
 from ...errors import TagloomError
 from ...families.model import Autoencoder, Model
 from ...files import cache_folder
-from ...runs.job import Job
+from ...runs.job import TrainingJob
 from ..machine.hardware import Hardware
 from .cache_entries import Arrays, is_whole, read_entry, read_unsummed_entry, write_entry
 from .room import in_halves_if_needed
@@ -37,7 +37,7 @@ class View(NamedTuple):
 
 
 class LatentCache:
-    def __init__(self, job: Job, model: Model) -> None:
+    def __init__(self, job: TrainingJob, model: Model) -> None:
         self._job = job
         self._model = model
         self._folder = cache_folder() / "latents" / f"v{_VERSION}-{model.autoencoder_digest()}"

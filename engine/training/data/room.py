@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from torch import Tensor
 
-from ..machine.failures import is_out_of_memory
+from ...jobs.failures import is_out_of_memory
 
 T = TypeVar("T")
 

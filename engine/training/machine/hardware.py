@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...errors import TagloomError
+from ...jobs.serving import JobContext
 from ...settings import TrainSettings
 from .meta import MetaAutocast
 from .team import Team
@@ -120,13 +121,27 @@ def _put_back(home: dict[str, Any], layer: torch.nn.Module, *_: Any) -> None:
     layer._parameters.update(home)
 
 
-def choose_hardware(settings: TrainSettings) -> Hardware:
+def wait_for_cards(settings: TrainSettings, context: JobContext) -> None:
+    """One process of a team claims all of its machine's. The others wait for that one when they join."""
+    team = Team.from_environment()
+    if _device_kind(settings) != "cpu" and team.local_rank == 0:
+        context.claim_gpus(team.local_size)
+
+
+def _device_kind(settings: TrainSettings) -> str:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    kind = next(kind for kind in present if present[kind]) if settings.device == "auto" else settings.device
+    kind = settings.device
+    if kind == "auto":
+        return next(kind for kind in present if present[kind])
     if not present[kind]:
         raise TagloomError(
-            f"This torch finds no {kind.upper()} device. Install a torch for your GPU, or set device auto."
+            f"This torch finds no {kind.upper()} device", "Install a torch for your GPU, or set device auto."
         )
+    return kind
+
+
+def choose_hardware(settings: TrainSettings) -> Hardware:
+    kind = _device_kind(settings)
     precision = _best_precision(kind) if settings.precision == "auto" else settings.precision
     if settings.fused_backward:
         if precision == "fp16":

@@ -15,9 +15,9 @@ from tempfile import TemporaryDirectory
 import psutil
 
 from ...errors import TagloomError
-from ...processes import kill_with_children, own_command
+from ...jobs.processes import kill_with_children, own_command
+from ...jobs.stop import END_VARIABLE, Stop
 from ...runs.run import Run
-from .stop import END_VARIABLE, Stop
 
 STORE_VARIABLE = "TAGLOOM_STORE"
 _GRACE = 30  # seconds for a save that is under way when another worker dies
@@ -50,6 +50,7 @@ def _team_environment(size: int, store: Path) -> dict[str, str]:
     environment.pop("NCCL_COMM_ID", None)  # an address to listen on, which would win over the interface
     return environment | {
         "WORLD_SIZE": str(size),
+        "LOCAL_WORLD_SIZE": str(size),
         STORE_VARIABLE: str(store),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,

@@ -19,6 +19,7 @@ class Team:
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # on its machine
+    local_size: int = 1
 
     @classmethod
     def from_environment(cls) -> "Team":
@@ -26,6 +27,7 @@ class Team:
             rank=int(os.environ.get("RANK", 0)),
             size=int(os.environ.get("WORLD_SIZE", 1)),
             local_rank=int(os.environ.get("LOCAL_RANK", 0)),
+            local_size=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
         )
 
     @property

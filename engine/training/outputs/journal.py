@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...runs.events import EventWriter
-from ...runs.job import Job
+from ...jobs.events import EventWriter
+from ...runs.job import TrainingJob
 from ...runs.run import Run
-from ..data.batches import Step
+from ..data.batches import StepBatches
 from ..machine.hardware import Hardware
 from .state import diverged
 
@@ -22,7 +22,9 @@ _LOG_EVERY = 10  # steps between the only times that the host waits for a GPU
 
 
 class Journal:
-    def __init__(self, run: Run, job: Job, events: EventWriter, hardware: Hardware, step: int, logged: int) -> None:
+    def __init__(
+        self, run: Run, job: TrainingJob, events: EventWriter, hardware: Hardware, step: int, logged: int
+    ) -> None:
         """`logged` is how many bytes of captions belong to the first `step` steps."""
         self._run = run
         self._job = job
@@ -48,7 +50,7 @@ class Journal:
         self.note = events.note
         self._show("Training")
 
-    def record(self, step: Step, loss: torch.Tensor) -> None:
+    def record(self, step: StepBatches, loss: torch.Tensor) -> None:
         self._step += 1
         self._losses.append(loss)
         if step.caption_lines and self._leads:

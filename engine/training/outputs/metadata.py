@@ -4,7 +4,8 @@ import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from ...runs.job import Job
+from ...dataset.length import planned_steps, steps_for_epochs
+from ...runs.job import TrainingJob
 from ...settings import SETTINGS, TrainSettings
 from ...settings.presets import with_saves
 from ...settings.published import METADATA_KEY, TRAINING_COMMENT, is_published
@@ -14,7 +15,7 @@ from ..predictor import Predictor
 _KOHYA_LOSSES = {"mse": "l2", "pseudo_huber": "huber", "huber": "plain_huber"}
 
 
-def describe_training(name: str, job: Job, predictor: Predictor, step: int) -> dict[str, str]:
+def describe_training(name: str, job: TrainingJob, predictor: Predictor, step: int) -> dict[str, str]:
     settings = job.settings
     recipe = job.captions.recipe
     size = job.resolution
@@ -66,13 +67,13 @@ def describe_training(name: str, job: Job, predictor: Predictor, step: int) -> d
     return {key: str(value) for key, value in values.items()} | predictor.model.metadata(not settings.trains_base)
 
 
-def published_settings(job: Job) -> dict[str, Any]:
+def published_settings(job: TrainingJob) -> dict[str, Any]:
     """Those that train the same again from the start, on one card."""
     values = _caption_settings(job) | used_settings(_as_one_run(job))
     return {name: value for name, value in values.items() if is_published(name) and value is not None}
 
 
-def _caption_settings(job: Job) -> dict[str, Any]:
+def _caption_settings(job: TrainingJob) -> dict[str, Any]:
     recipe = job.captions.recipe
     parts: list[Any] = [*job.captions.dataset.sources, *recipe.steps, recipe.shuffle, recipe.limit]
     values = {"seed": recipe.seed}
@@ -81,15 +82,15 @@ def _caption_settings(job: Job) -> dict[str, Any]:
     return values
 
 
-def _as_one_run(job: Job) -> TrainSettings:
+def _as_one_run(job: TrainingJob) -> TrainSettings:
     """Without what was worked out from the run's length, so that it follows another length too."""
     settings = job.settings
-    if job.start or not settings.epochs or job.check.steps(settings) != job.last_step:
+    if job.start or not settings.epochs or planned_steps(job.plan, settings) != job.last_step:
         settings = replace(settings, steps=job.last_step, epochs=None)
     if settings.total_steps == job.last_step:
         settings = replace(settings, total_steps=None)
     epochs = settings.text_encoder_epochs
-    if epochs and settings.text_encoder_steps == job.check.steps_for(epochs):
+    if epochs and settings.text_encoder_steps == steps_for_epochs(job.plan, settings, epochs):
         settings = replace(settings, text_encoder_steps=None)
     without_saves = replace(settings, save_every=None)
     if with_saves(without_saves, job.last_step) == settings:

@@ -11,13 +11,13 @@ from PIL.PngImagePlugin import PngInfo
 
 from ...errors import TagloomError
 from ...files import FileInUse, publishing, remove_patiently
+from ...jobs.failures import is_out_of_memory
+from ...jobs.stop import Stop
 from ...runs.account import Account
-from ...runs.job import Job
+from ...runs.job import TrainingJob
 from ...runs.run import Run
 from ...runs.timetable import Timetable
 from ..data.latents import LatentCache
-from ..machine.failures import is_out_of_memory
-from ..machine.stop import Stop
 from ..optimizers.learner import Learner
 from ..predictor import Predictor
 from ..stepper import Stepper
@@ -34,7 +34,7 @@ class Outputs:
     def __init__(
         self,
         run: Run,
-        job: Job,
+        job: TrainingJob,
         predictor: Predictor,
         learner: Learner,
         cache: LatentCache,

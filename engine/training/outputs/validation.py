@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...dataset.caption_set import Picks
-from ...runs.job import Job
+from ...runs.job import TrainingJob
 from ..batch import Batch
 from ..data.batches import Share, prepare, tokenize
 from ..data.latents import LatentCache
@@ -20,7 +20,7 @@ QUANTILES = (0.125, 0.375, 0.625, 0.875)
 
 
 def validation_loss(
-    predictor: Predictor, job: Job, cache: LatentCache, stopping: Callable[[], bool], room: Room
+    predictor: Predictor, job: TrainingJob, cache: LatentCache, stopping: Callable[[], bool], room: Room
 ) -> float | None:
     """None once `stopping`."""
     captions = job.captions.without_dropout()

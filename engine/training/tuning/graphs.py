@@ -8,7 +8,7 @@ from itertools import islice
 from torch import Tensor
 
 from ...families.model import Model
-from ...runs.job import Job
+from ...runs.job import TrainingJob
 from ..batch import Batch, Shape, part_sizes
 from ..data.batches import tokenize
 from ..machine.hardware import Hardware
@@ -82,7 +82,7 @@ class Graphs:
         self._hardware.release_memory()
 
 
-def pass_shapes(job: Job, model: Model, like: Batch, team: Team, done: int, images_at_once: int) -> list[Shape]:
+def pass_shapes(job: TrainingJob, model: Model, like: Batch, team: Team, done: int, images_at_once: int) -> list[Shape]:
     """The commonest among the coming passes. Any other runs eagerly."""
     size = job.settings.accumulation
     trims_text = model.text_length(like.tokens) is not None

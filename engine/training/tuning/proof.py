@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...processes import Watcher
+from ...jobs.events import Watcher
 from ..batch import Shape
 from ..machine.hardware import Hardware
 from ..optimizers.updaters import Updater

@@ -14,7 +14,7 @@ import torch
 from .... import __version__
 from ...files import cache_folder, publishing
 from ...randomness import text_key
-from ...runs.job import Job
+from ...runs.job import TrainingJob
 from ...settings import TrainSettings
 from ...settings.training_groups import BucketSettings, SampleSettings, SaveSettings
 from ..machine.hardware import Hardware
@@ -49,7 +49,7 @@ class TuningRecord:
     trials: dict[str, Trial] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, job: Job, settings: TrainSettings, hardware: Hardware, placement: Placement) -> "TuningRecord":
+    def of(cls, job: TrainingJob, settings: TrainSettings, hardware: Hardware, placement: Placement) -> "TuningRecord":
         pixels = max(framing.width * framing.height for framing in chain(*job.plan.framings))
         facts = (
             (hardware.card, hardware.precision, hardware.team.size, versions()),

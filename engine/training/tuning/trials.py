@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...processes import Watcher
-from ..machine.failures import first_line
+from ...jobs.events import Watcher
+from ...jobs.failures import first_line
 from ..placement.placement import Placement
 from .probe import Probe
 from .record import Trial, TuningRecord

@@ -1,4 +1,4 @@
-"""Noticing that the worker should end: it was asked to, or the process that started it is gone."""
+"""Noticing that a job should end: it was asked to, or the process that started it is gone."""
 
 import os
 import signal
@@ -23,13 +23,16 @@ class Stop:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the starter gets the same Ctrl-C, and asks for a stop
         for number in _ENDING_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                signal.signal(number, lambda *_: setattr(self, "wanted", True))
+                signal.signal(number, self._on_signal)
         requests = [Path(path) for path in (request, os.environ.get(END_VARIABLE)) if path]
         threading.Thread(target=self._watch, args=(requests, starter, report_end), daemon=True).start()
 
     def wait_for_saves(self) -> None:
         """From here on a stop only sets `wanted`, and the loop saves before it ends."""
         self._may_exit.acquire(blocking=False)
+
+    def _on_signal(self, *_: object) -> None:
+        self.wanted = True
 
     def _watch(self, requests: list[Path], starter: int, report_end: Callable[[], None]) -> None:
         try:
@@ -42,5 +45,7 @@ class Stop:
             pass
         self.wanted = True
         if self._may_exit.acquire(blocking=False):
-            report_end()
-            os._exit(0)
+            try:
+                report_end()
+            finally:  # its folder may be gone
+                os._exit(0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...families.checkpoint import Checkpoint
 from ...families.model import Model
-from ...runs.job import Job
+from ...runs.job import TrainingJob
 from ...settings import TrainSettings
 from ..data.batches import tokenize
 from ..machine.hardware import Hardware
@@ -30,7 +30,7 @@ class Planned(NamedTuple):
     footprint: Footprint | None = None  # None where nothing was counted
 
 
-def choose_placement(job: Job, settings: TrainSettings, model: Model, hardware: Hardware) -> Planned:
+def choose_placement(job: TrainingJob, settings: TrainSettings, model: Model, hardware: Hardware) -> Planned:
     """For this machine. `model` has no weights yet."""
     blocks = len(model.blocks())
     free = hardware.free_bytes()
@@ -45,7 +45,7 @@ def choose_placement(job: Job, settings: TrainSettings, model: Model, hardware: 
     return Planned(replace(placement, graphs=placement.graphs and hardware.device.type == "cuda"), footprint)
 
 
-def workload_of(job: Job, model: Model) -> Workload:
+def workload_of(job: TrainingJob, model: Model) -> Workload:
     largest = max(chain(*job.plan.framings), key=lambda framing: framing.width * framing.height)
     first = job.captions.only(job.captions.dataset.examples[:1])
     tokens, _ = tokenize(model, first, first.once())

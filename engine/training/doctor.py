@@ -11,31 +11,34 @@ import psutil
 import torch
 from torch import Tensor
 
-from ...families.checkpoint import Checkpoint
-from ...families.sd.blank import trial_configs
-from ...families.table import DEFAULT_FAMILY, open_model
-from ...settings import TrainSettings
-from ...settings.tokenizers import CHUNK_TOKENS
-from ..batch import Batch, Shape
-from ..machine.hardware import Hardware, choose_hardware
-from ..placement.loading import load_predictor
-from ..placement.placement import Placement
-from ..placement.plan import Planned
-from ..step import Trainer
-from ..stepper import GraphRequest, Stepper
-from ..tuning.probe import Probe
-from ..tuning.record import Trial, TuningRecord, versions
-from ..tuning.recorder import CudaRecorder
-from ..tuning.timing import LEAST_GAIN
-from ..tuning.trials import try_ways
-from ..tuning.ways import INT8_PRODUCTS, PREFETCHING, fast_ways
+from ..families.checkpoint import Checkpoint
+from ..families.sd.blank import trial_configs
+from ..families.table import DEFAULT_FAMILY, open_model
+from ..jobs.serving import JobContext
+from ..settings import TrainSettings
+from ..settings.tokenizers import CHUNK_TOKENS
+from .batch import Batch, Shape
+from .machine.hardware import Hardware, choose_hardware, wait_for_cards
+from .placement.loading import load_predictor
+from .placement.placement import Placement
+from .placement.planner import Planned
+from .step import Trainer
+from .stepper import GraphRequest, Stepper
+from .tuning.probe import Probe
+from .tuning.record import Trial, TuningRecord, versions
+from .tuning.recorder import CudaRecorder
+from .tuning.timing import LEAST_GAIN
+from .tuning.trials import try_ways
+from .tuning.ways import INT8_PRODUCTS, PREFETCHING, fast_ways
 
 _PATIENCE = 100  # seconds, after which no further way is begun
 
 
-def print_diagnosis() -> None:
+def diagnose(context: JobContext) -> None:
+    wait_for_cards(TrainSettings(), context)
+    context.count("Trying the fast ways")
     for line in _lines():
-        print(line, flush=True)
+        context.answer(line)
 
 
 def _lines() -> Iterator[str]:

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...captions.caption import Caption
-from ...dataset.caption_set import Picks
-from ...families.model import Conditioning
-from ...learning.probes import Probe, distinct_captions
-from ...randomness import generator
-from ...runs.job import Job
-from ..batch import Batch
-from ..data.batches import Share, prepare, tokenize
-from ..data.latents import LatentCache
-from ..data.text import encode_each
-from ..objectives import make_objective
-from ..predictor import Predictor
+from ..captions.caption import Caption
+from ..dataset.caption_set import Picks
+from ..families.model import Conditioning
+from ..randomness import generator
+from ..runs.job import TrainingJob
+from ..training.batch import Batch
+from ..training.data.batches import Share, prepare, tokenize
+from ..training.data.latents import LatentCache
+from ..training.data.text import encode_each
+from ..training.objectives import make_objective
+from ..training.predictor import Predictor
+from .probes import TagProbe, distinct_captions
 
 TIMES = (0.5, 0.65, 0.8, 0.95)  # with less noise the picture gives itself away, and words hardly matter
 _DRIFT_IMAGES = 8
@@ -30,7 +30,13 @@ class Prober:
     """The first call must be for the base model, which drift is measured from."""
 
     def __init__(
-        self, job: Job, predictor: Predictor, cache: LatentCache, probes: Sequence[Probe], trigger: str, at_once: int
+        self,
+        job: TrainingJob,
+        predictor: Predictor,
+        cache: LatentCache,
+        probes: Sequence[TagProbe],
+        trigger: str,
+        at_once: int,
     ) -> None:
         self._job = job
         self._predictor = predictor

@@ -1,12 +1,14 @@
-"""Asking for a report. The measuring needs torch, so it runs in a process of its own."""
-
-from contextlib import closing
+"""Asking for a report. The measuring needs torch, so it runs as a job."""
 
 from ..errors import TagloomError
-from ..processes import Watcher, lines_from
+from ..jobs.events import Watcher
+from ..jobs.kind import JobKind
+from ..jobs.running import run_job
 from ..runs.run import Run
 from ..settings.report import ReportSettings
 from .report import Report
+
+_MEASURING = JobKind("a report", "tagloom.engine.report.measuring:measure", loads_models=True)
 
 
 def report_on(run: Run, settings: ReportSettings, watch: Watcher) -> Report:
@@ -19,11 +21,7 @@ def report_on(run: Run, settings: ReportSettings, watch: Watcher) -> Report:
         raise TagloomError("this run is being trained right now", "Stop it first, or let it finish.", run.folder)
     if not run.saves():
         raise TagloomError("this run holds no saved model", "Train on, or put its files back.", run.folder)
-    progress = ("Loading the model", 0, 0)
-    with closing(lines_from("measure", run.folder, passes)) as answers:
-        for answer in answers:
-            progress = answer.get("progress", progress)
-            watch(*progress)
+    run_job(_MEASURING, str(run.folder), passes, watch=watch)
     report = Report.read(run)
     assert report
     return report

@@ -1,7 +1,9 @@
-"""events.jsonl: the worker appends, and any number of readers fold it into a `Progress`."""
+"""events.jsonl: a job appends, and any number of readers fold it into a `Progress`."""
 
 import json
 import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+Watcher = Callable[[str, int, int], object]  # what is going on, and how many of how many are done
 ENDINGS = ("finished", "stopped", "failed")
 _COUNT_INTERVAL = 0.2
 
@@ -33,7 +36,8 @@ class EventWriter:
 
     def count(self, phase: str, done: int = 0, total: int = 0, **details: Any) -> None:
         """Progress within a phase. Updates that follow too fast to be read are left out."""
-        if done in (0, total) or time.monotonic() - self._counted > _COUNT_INTERVAL:
+        is_due = time.monotonic() - self._counted > _COUNT_INTERVAL
+        if is_due or done in (0, total):
             self._counted = time.monotonic()
             self.write("progress", phase=phase, done=done, total=total, **details)
 
@@ -50,6 +54,8 @@ class Progress:
     step: int = 0  # where it ended
     message: str = ""  # why it failed
     notes: list[str] = field(default_factory=list)
+    answers: deque[Any] = field(default_factory=deque)  # that the starter has not taken yet
+    # Only training has these.
     losses: list[tuple[int, float]] = field(default_factory=list)
     validation: dict[int, float] = field(default_factory=dict)  # by step
     samples: set[tuple[int, int]] = field(default_factory=set)  # steps and prompts' numbers
@@ -93,7 +99,8 @@ class Progress:
         elif kind == "losses":
             while self.losses and self.losses[-1][0] >= event["first_step"]:  # trained again after a resume
                 self.losses.pop()
-            self.losses += [(step, x) for step, x in enumerate(event["values"], event["first_step"]) if x is not None]
+            numbered = enumerate(event["values"], event["first_step"])
+            self.losses += [(step, loss) for step, loss in numbered if loss is not None]
         elif kind == "validation":
             self.validation[event["step"]] = event["loss"]
         elif kind == "sample":
@@ -101,6 +108,8 @@ class Progress:
         elif kind == "resampling":
             self.samples -= {sample for sample in self.samples if sample[0] >= event["step"]}
             self.resampled.add(event["step"])
+        elif kind == "answer":
+            self.answers.append(event["value"])
         elif kind == "note":
             self.notes.append(event["text"])
         elif kind in ENDINGS and not self.ended:  # of several processes, the first to fail knows why

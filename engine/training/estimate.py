@@ -6,25 +6,30 @@ from pathlib import Path
 import psutil
 from tqdm import tqdm
 
-from ...families.table import family_of, open_model
-from ...runs.job import Job
-from ...runs.run import Run
-from ..machine.hardware import choose_hardware
-from ..placement.footprint import count_footprint
-from ..placement.plan import OTHERS, Card, choose_placement, fit_to_card, workload_of
-from ..starting import describe_placement
-from ..tuning.record import TuningRecord
+from ..families.table import family_of, open_model
+from ..jobs.serving import JobContext
+from ..runs.job import TrainingJob
+from ..runs.run import Run
+from .machine.hardware import choose_hardware, wait_for_cards
+from .placement.footprint import count_footprint
+from .placement.planner import OTHERS, Card, choose_placement, fit_to_card, workload_of
+from .starting import describe_placement
+from .tuning.record import TuningRecord
 
 _GIB = 2**30
 
 
-def print_plan(folder: str, card: str) -> None:
+def estimate(context: JobContext, folder: str, card_size: float | None) -> None:
     """For the run in `folder`, on a card of so many GB, or else on this machine's."""
-    for line in _lines(Run(Path(folder)).job(), float(card) if card else None):
-        print(line)
+    job = Run(Path(folder)).job()
+    if not card_size:  # what another job leaves free would say nothing
+        wait_for_cards(job.settings, context)
+    context.count("Planning")
+    for line in _lines(job, card_size):
+        context.answer(line)
 
 
-def _lines(job: Job, card_size: float | None) -> Iterator[str]:
+def _lines(job: TrainingJob, card_size: float | None) -> Iterator[str]:
     settings = job.settings
     hardware = None
     if card_size:

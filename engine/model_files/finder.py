@@ -11,13 +11,15 @@ from ..families.checkpoint import Checkpoint, untrainable
 from ..families.spec import FamilySpec
 from ..families.table import FAMILIES
 from ..files import cache_folder, typed_path
-from ..processes import run_apart
+from ..jobs.kind import JobKind
+from ..jobs.running import run_job
 from ..settings.tokenizers import DEFAULT_TOKENIZER
 from ..weights.header import read_header
 from ..weights.listing import Shapes, check_readable, has_scales, list_weights, shapes_of
 from .hub import download_configs, download_model
 
 _PICKLES = (".ckpt", ".pt", ".pth", ".bin")
+_CONVERTING = JobKind("converting a checkpoint", "tagloom.engine.weights.pickles:convert")
 _REPLACEABLE = ("text_encoders.", "vae.", "first_stage_model.")  # a setting may name another file for these
 # A piece of a key, for models that are easily taken for one of ours.
 _OTHER_MODELS = {
@@ -98,7 +100,7 @@ def _converted(path: Path) -> Path:
     copy = cache_folder() / "checkpoints" / _sha256(path)[:32] / "model.safetensors"
     mark = copy.with_name(COPY_MARK)
     if not (copy.exists() and mark.exists() and mark.read_bytes() == _sha256(copy).encode()):
-        run_apart("convert", path, copy)
+        run_job(_CONVERTING, str(path), str(copy))
         mark.write_bytes(_sha256(copy).encode())
     return copy
 

@@ -19,7 +19,7 @@ _TRIGGER_IMAGES = 16  # in each round
 _TAG_IMAGES = 4
 
 
-class Probe(NamedTuple):
+class TagProbe(NamedTuple):
     row: int
     tag: str
     with_tag: Caption
@@ -29,7 +29,7 @@ class Probe(NamedTuple):
 class Probes(NamedTuple):
     trigger: str  # or else the commonest main prompt
     images: Counter[str]  # of each tag
-    chosen: list[Probe]
+    chosen: list[TagProbe]
 
 
 class _Pieces(NamedTuple):
@@ -93,21 +93,21 @@ def _split(texts: np.ndarray, kinds: np.ndarray) -> list[Piece]:
     return list(chain(*([one] if one.is_sentence else map(Piece, split_tags(one.text)) for one in pieces)))
 
 
-def _probe(captions: CaptionSet, row: int, pieces: _Pieces, tag: str, is_trigger: bool) -> Probe | None:
+def _probe(captions: CaptionSet, row: int, pieces: _Pieces, tag: str, is_trigger: bool) -> TagProbe | None:
     body = pieces.seen
     if not is_trigger and Piece(tag) not in body:  # it was cut, so others must make room for it
         body = next(_pieces_of(captions.of_prompts([Caption.of([*body[:1], Piece(tag), *body[1:]])]))).seen
     others = [piece for piece in body if piece.text != tag]
     if is_trigger:  # it may stand within a sentence
         others = [piece._replace(text=_without(tag, piece.text)) for piece in others]
-    return Probe(row, tag, Caption.of(body), Caption.of(others)) if others != body else None
+    return TagProbe(row, tag, Caption.of(body), Caption.of(others)) if others != body else None
 
 
 def _without(trigger: str, text: str) -> str:
     return " ".join(whole_word(trigger).sub("", text).split()).lstrip(", ")
 
 
-def distinct_captions(probes: Sequence[Probe]) -> list[tuple[int, Caption]]:
+def distinct_captions(probes: Sequence[TagProbe]) -> list[tuple[int, Caption]]:
     """With their images' rows, and those of one image together."""
     pairs = ((probe.row, caption) for probe in probes for caption in (probe.with_tag, probe.without_tag))
     return sorted(dict.fromkeys(pairs), key=lambda pair: pair[0])

@@ -1,33 +1,35 @@
 """Measuring what each save of a run has learned, and drawing the saves side by side."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
 
-from ...cache import using_cache
-from ...dataset.exposure import measure_exposure
-from ...errors import TagloomError, blaming
-from ...families.model import Model
-from ...files import publishing
-from ...learning.probes import Probes, choose_probes
-from ...learning.report import Report, grid_at
-from ...learning.wording import spaced
-from ...runs.account import Account
-from ...runs.charts import labelled_grid
-from ...runs.job import Job
-from ...runs.run import Run
-from ...settings.prompts import SamplePrompt
-from ..outputs.samples import draw_samples
-from ..placement.loading import load_predictor
-from ..placement.placement import Placement
-from ..placement.plan import Planned
-from ..predictor import Predictor
-from ..starting import keeping_arithmetic, load_to_fit, open_job
-from ..tuning.record import Trial, TuningRecord
-from ..tuning.ways import PREFETCHING
-from .responses import TIMES, Prober
+from ..cache import using_cache
+from ..dataset.exposure import measure_exposure
+from ..errors import TagloomError, blaming
+from ..families.model import Model
+from ..files import publishing
+from ..jobs.events import Watcher
+from ..jobs.serving import JobContext
+from ..runs.account import Account
+from ..runs.charts import labelled_grid
+from ..runs.job import TrainingJob
+from ..runs.run import Run
+from ..settings.prompts import SamplePrompt
+from ..training.machine.hardware import wait_for_cards
+from ..training.outputs.samples import draw_samples
+from ..training.placement.loading import load_predictor
+from ..training.placement.placement import Placement
+from ..training.placement.planner import Planned
+from ..training.predictor import Predictor
+from ..training.starting import keeping_arithmetic, load_to_fit, open_job
+from ..training.tuning.record import Trial, TuningRecord
+from ..training.tuning.ways import PREFETCHING
+from .prober import TIMES, Prober
+from .probes import Probes, choose_probes
+from .report import Report, grid_at
+from .wording import spaced
 
 STRENGTHS = (0.5, 0.75, 1.0)
 _GRID_SAVES = 5
@@ -36,23 +38,25 @@ _COUNTED_DRAWS = 100_000
 
 
 class _Passes:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, watch: Watcher) -> None:
+        self._watch = watch
         self.total = total
         self.done = 0
 
     def count(self, phase: str, more: int) -> None:
         self.done += more
-        _say(phase, self.done, self.total)
+        self._watch(phase, self.done, self.total)
 
 
-def measure(folder: str, passes: str) -> None:
-    """It prints its progress as lines of JSON, and leaves the report in the run folder."""
+def measure(context: JobContext, folder: str, passes: int) -> None:
+    """It leaves the report in the run folder."""
     run = Run(Path(folder))
+    wait_for_cards(run.settings(), context)
     with using_cache():
-        _measure(run, int(passes)).write(run)
+        _measure(run, passes, context.count).write(run)
 
 
-def _measure(run: Run, budget: int) -> Report:
+def _measure(run: Run, budget: int, watch: Watcher) -> Report:
     job = run.job()
     saves = run.saves()
     pictures = len(STRENGTHS) * min(len(saves), _GRID_SAVES)
@@ -63,7 +67,7 @@ def _measure(run: Run, budget: int) -> Report:
         raise TagloomError("its captions hold no tags and no trigger, so there is nothing to measure", file=run.folder)
     if not probes.chosen:
         raise TagloomError(f"{budget} passes are too few for {len(saves)} saves", "Allow more passes.")
-    model, cache, hardware = open_job(job, _say)
+    model, cache, hardware = open_job(job, watch)
     settings, _ = keeping_arithmetic(job.settings, next(reversed(run.states()), None))
 
     def load_as(model: Model, planned: Planned) -> tuple[Predictor, Placement]:
@@ -76,7 +80,7 @@ def _measure(run: Run, budget: int) -> Report:
     hardware.confine(False)  # nothing here could plan again
     at_once = placement.images_at_once if placement.checkpointed or placement.swapped else len(TIMES)
     prober = Prober(job, predictor, cache, probes.chosen, probes.trigger, at_once)
-    counter = _Passes(prober.passes * (len(saves) + 1) + drawing)
+    counter = _Passes(prober.passes * (len(saves) + 1) + drawing, watch)
     measured = [prober.measure(lambda more: counter.count("Measuring", more))]
     for path in saves.values():
         with blaming(path):
@@ -101,12 +105,12 @@ def _measure(run: Run, budget: int) -> Report:
     return replace(report, prompts=[prompt.text for prompt in prompts])
 
 
-def _cost(job: Job, prompt: SamplePrompt) -> int:
+def _cost(job: TrainingJob, prompt: SamplePrompt) -> int:
     """With guidance, each step takes two passes."""
     return 2 * (prompt.steps or job.settings.sample_steps)
 
 
-def _affordable(job: Job, passes: float) -> list[SamplePrompt]:
+def _affordable(job: TrainingJob, passes: float) -> list[SamplePrompt]:
     prompts = []
     for prompt in job.sample_prompts:
         passes -= _cost(job, prompt)
@@ -115,7 +119,7 @@ def _affordable(job: Job, passes: float) -> list[SamplePrompt]:
     return prompts
 
 
-def _exposure(job: Job, probes: Probes, last_step: int) -> dict[str, tuple[int, float]]:
+def _exposure(job: TrainingJob, probes: Probes, last_step: int) -> dict[str, tuple[int, float]]:
     """Over the epochs that were trained. Main prompts are not counted there, since they are always seen."""
     trained = job.plan.locate(last_step * job.settings.accumulation - 1)[0] + 1
     epochs = min(trained, int(_COUNTED_DRAWS // max(job.captions.multiplies.sum(), 1)) + 1)
@@ -132,7 +136,7 @@ def _exposure(job: Job, probes: Probes, last_step: int) -> dict[str, tuple[int, 
 
 
 def _draw_grids(
-    run: Run, job: Job, predictor: Predictor, prompts: list[SamplePrompt], best: int, counter: _Passes
+    run: Run, job: TrainingJob, predictor: Predictor, prompts: list[SamplePrompt], best: int, counter: _Passes
 ) -> None:
     saves = run.saves()
     steps = spaced(list(saves), _GRID_SAVES, best)
@@ -147,7 +151,3 @@ def _draw_grids(
     for number, grid in enumerate(grids):
         with publishing(grid_at(run, number)) as scratch:
             labelled_grid(grid, columns, [f"at {strength:g}" for strength in STRENGTHS]).save(scratch, "PNG")
-
-
-def _say(phase: str, done: int = 0, total: int = 0) -> None:
-    print(json.dumps({"progress": [phase, done, total]}), flush=True)

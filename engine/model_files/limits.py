@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ..captions.limit import Limit
-from ..captions.recipe import Recipe
+from ..captions.recipe import CaptionRecipe
 from ..errors import TagloomError
 from ..families.checkpoint import Checkpoint
 from ..families.table import family_of, foreign_settings
@@ -22,7 +22,7 @@ def check_settings(checkpoint: Checkpoint, settings: TrainSettings) -> None:
     family.check_settings(checkpoint, settings)
 
 
-def with_token_limit(recipe: Recipe, checkpoint: Checkpoint) -> Recipe:
+def with_token_limit(recipe: CaptionRecipe, checkpoint: Checkpoint) -> CaptionRecipe:
     """Takes a recipe that is counted by the model's tokenizer, and lowers its default for a model that reads less."""
     family = family_of(checkpoint)
     most = family.token_limit(checkpoint)

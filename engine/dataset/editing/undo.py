@@ -33,7 +33,7 @@ from .writing import SCRATCH, check_writable, content, write_caption
 _PATIENCE = 30  # seconds
 
 
-class Step(NamedTuple):
+class UndoStep(NamedTuple):
     record: Path
     title: str
 
@@ -97,9 +97,9 @@ def apply_changes(root: str, title: str, changes: Sequence[Change]) -> None:
         GrowingStep(root).add(title, changes)
 
 
-def last_step(root: str) -> Step | None:
+def last_step(root: str) -> UndoStep | None:
     records = records_in_dataset(root) or records_in(find_history(root))
-    return Step(records[-1], read_title(records[-1])) if records else None
+    return UndoStep(records[-1], read_title(records[-1])) if records else None
 
 
 def undo(root: str, suffixes: Sequence[str] = ()) -> str:

@@ -1,0 +1,1 @@
+"""What a run has learned. Only `measuring` and `prober` need torch, and they run as a job."""
