@@ -66,14 +66,20 @@ def captions(values: Values) -> None:
     caption_set = _counted(values).accepted()
     _warn(caption_set)
     draws = caption_set.preview(values.get("epoch", 0), values.get("epochs") or 1)
-    _print((draw.to_json() for draw in draws) if values.get("json") else describe(draws), sys.stdout)
+    if values.get("json"):
+        _print((draw.to_json() for draw in draws), sys.stdout)
+    else:
+        _print(describe(draws), sys.stdout)
 
 
 def check(values: Values) -> None:
     """Report all that is wrong or doubtful in a dataset, and how it will be trained."""
     with _counter("Checking images") as counter:
         report = check_dataset(_counted(values), values, counter)
-    _print([json.dumps(report.to_json(), ensure_ascii=False)] if values.get("json") else report.describe(), sys.stdout)
+    if values.get("json"):
+        print(json.dumps(report.to_json(), ensure_ascii=False))
+    else:
+        _print(report.describe(), sys.stdout)
     if report.captions.dataset.errors:
         raise _Exit(1)
 
@@ -111,7 +117,10 @@ def edit(values: Values) -> None:
             print(f"For a character, remove these, and its trigger learns them: {', '.join(traits)}", file=sys.stderr)
         return
     planned = plan_edit(dataset, rows, change)
-    print(planned.describe(done=False) if values.get("dry_run") else planned.apply())
+    if values.get("dry_run"):
+        print(planned.describe(done=False))
+    else:
+        print(planned.apply())
 
 
 def undo_edit(values: Values) -> None:
@@ -149,9 +158,10 @@ def recipe(values: Values) -> None:
     imported = read_recipe(typed_path(values["file"]))
     if values.get("out"):
         write_new(typed_path(values["out"]), config_text(imported.values()))
-    _print(
-        [json.dumps(imported._asdict(), ensure_ascii=False)] if values.get("json") else imported.describe(), sys.stdout
-    )
+    if values.get("json"):
+        print(json.dumps(imported._asdict(), ensure_ascii=False))
+    else:
+        _print(imported.describe(), sys.stdout)
 
 
 def doctor(values: Values) -> None:
@@ -190,7 +200,8 @@ def ui(values: Values) -> None:
 
 def run_demo(values: Values) -> None:
     """Teach a tiny model a new shape: offline, and in a minute on a CPU."""
-    folder = typed_path(values.get("out") or next(p for p in numbered(Path(), "tagloom-demo") if not p.exists()))
+    free_names = (path for path in numbered(Path(), "tagloom-demo") if not path.exists())
+    folder = typed_path(values.get("out") or next(free_names))
     data = folder / "data"
     model = folder / "model"
     run = folder / "run"

@@ -22,9 +22,11 @@ _ONE_ONLY = {"--trigger": "Give it once, with commas between its words.", "--fol
 def read_flags(arguments: Sequence[str], commands: Mapping[str, Command]) -> Values:
     if arguments[0] not in commands and not arguments[0].startswith("-"):
         raise TagloomError(f"Unknown command '{arguments[0]}'. {suggestion(arguments[0], commands)}")
-    flags = {flag.name: flag for flag in commands[arguments[0]][2]} if arguments[0] in commands else {}
+    flags = {}
+    if arguments[0] in commands:
+        flags = {flag.name: flag for flag in commands[arguments[0]][2]}
     typed = vars(_parser(commands).parse_args(list(_gathered(_spell_out(arguments, flags)))))
-    values = {name: flags[name].parse(value) if name in flags else value for name, value in typed.items()}
+    values = typed | {name: flags[name].parse(value) for name, value in typed.items() if name in flags}
     if values.get("config"):
         imported = read_recipe(typed_path(values["config"]), data=values.get("data"))
         return overlaid(imported.values(), values)
@@ -54,10 +56,16 @@ def _parser(commands: Mapping[str, Command]) -> argparse.ArgumentParser:
             command.add_argument(positional[0], nargs=positional[1], metavar=positional[0].upper(), help=positional[2])
         groups = {title: command.add_argument_group(title) for title in _GROUPS}
         for flag in flags:
-            default = "" if flag.default is None else f" Default: {str(flag.default).lower()}."
-            shape = (
-                "[true|false]" if flag.kind is bool else "|".join(flag.choices) or ("N" if flag.kind is not str else "")
-            )
+            if flag.default is None:
+                default = ""
+            else:
+                default = f" Default: {str(flag.default).lower()}."
+            if flag.kind is bool:
+                shape = "[true|false]"
+            elif flag.choices or flag.kind is str:
+                shape = "|".join(flag.choices)
+            else:
+                shape = "N"
             group = next((groups[title] for title in _GROUPS if flag in _GROUPS[title].values()), command)
             group.add_argument(f"--{flag.name}", metavar=shape or None, help=flag.help + default)
     return parser
@@ -90,10 +98,14 @@ def _spell_out(arguments: Sequence[str], flags: Mapping[str, Setting]) -> Iterat
             name = negated.name
             value = "false"
         elif name not in flags:
-            remedy = suggestion(name, flags) if flags else "Name the command first. See: tagloom --help"
+            remedy = "Name the command first. See: tagloom --help"
+            if flags:
+                remedy = suggestion(name, flags)
             raise TagloomError(f"Unknown flag --{typed}. {remedy}")
         elif not equals and flags[name].kind is bool:
-            value = rest.pop(0) if rest and rest[0].lower() in ("true", "false", "yes", "no", "on", "off") else "true"
+            value = "true"
+            if rest and rest[0].lower() in ("true", "false", "yes", "no", "on", "off"):
+                value = rest.pop(0)
         elif not equals:
             if not rest or rest[0].startswith("--"):
                 raise TagloomError(f"--{typed} needs a value. {flags[name].help}")

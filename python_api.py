@@ -63,7 +63,9 @@ def resume(
     for name in moved.keys() - places:
         raise TagloomError(f"A resume cannot change '{name}'", suggestion(name, places))
     prepare_resume(stored, {"steps": SETTINGS["steps"].parse(steps), **moved})
-    with Worker(stored, None if processes is None else SETTINGS["processes"].parse(processes)) as worker:
+    if processes is not None:
+        processes = SETTINGS["processes"].parse(processes)
+    with Worker(stored, processes) as worker:
         for progress in worker.follow():
             if watch:
                 watch(progress)

@@ -17,10 +17,10 @@ from tagloom.engine.families.table import open_model
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.settings.tokenizers import CHUNK_TOKENS
 from tagloom.engine.training.batch import Batch
+from tagloom.engine.training.conditions import DrawnImage
 from tagloom.engine.training.data.text import encode_each
 from tagloom.engine.training.machine.hardware import Hardware
 from tagloom.engine.training.machine.meta import fused_kernels
-from tagloom.engine.training.placement.blocks import eight_bit_layers
 from tagloom.engine.training.placement.loading import load_predictor
 from tagloom.engine.training.placement.placement import Placement
 from tagloom.engine.training.placement.planner import Planned
@@ -28,6 +28,7 @@ from tagloom.engine.training.step import Trainer
 from tagloom.engine.training.stepper import GraphRequest, Stepper
 from tagloom.engine.training.tuning.record import Trial, TuningRecord, proof_name
 from tagloom.engine.training.tuning.recorder import CudaRecorder
+from tagloom.engine.weights.storage import quantised_layers
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -50,7 +51,7 @@ def _train(checkpoint: Checkpoint, settings: TrainSettings, placement: Placement
     with patch.object(model, "read", _blank_weights):
         predictor, blocks = load_predictor(model, settings, Hardware(torch.device("cuda"), "bf16"), placement, seed=0)
     stepper = Stepper(Trainer(predictor, seed=0), blocks, Planned(placement), _refuse)
-    int8_layers = tuple(eight_bit_layers(model))  # without the compiler, they need most
+    int8_layers = tuple(quantised_layers(model.denoiser))  # without the compiler, they need most
     stepper.follow(replace(placement, prefetch=True, int8_layers=int8_layers))
     like = _batch(model, stepper)
     shapes = [like.shape._replace(height=height // 8, width=width // 8) for height, width in BUCKETS]
@@ -72,8 +73,7 @@ def _batch(model: Model, stepper: Stepper) -> Batch:
     if not predictor.settings.train_text_encoder:
         window = tokens.repeat(model.text_window // tokens.shape[1], 1, 1)
         text = next(encode_each(predictor, window, stepper))
-    latents = torch.zeros(1, model.latent_channels, 2, 2)
-    return Batch(latents, latents, latents, torch.tensor([0.5]), torch.zeros(1, 6), tokens, text)
+    return Batch.of([DrawnImage.blank(model, 64, 64)], tokens, text, predictor.settings)
 
 
 def _blank_weights(_: str, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

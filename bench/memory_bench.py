@@ -54,7 +54,7 @@ def _row(title: str, plan: Placement, needed: int, card: int) -> tuple[object, .
         "checkpointed_blocks": len(plan.checkpointed),
         "swapped_blocks": len(plan.swapped),
         "blocks": plan.blocks,
-        "eight_bit": plan.eight_bit,
+        "eight_bit": plan.storage == "eight_bit",
         "graphs": plan.graphs,
         "RAM_GiB": plan.ram_bytes / _GIB,
     }

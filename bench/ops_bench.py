@@ -35,7 +35,9 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
 
 
 def _plain_pass(unet: Any, batch: Batch) -> None:
-    added = {"text_embeds": batch.text["pooled"], "time_ids": batch.geometry} if "pooled" in batch.text else None
+    added = None
+    if "pooled" in batch.text:
+        added = {"text_embeds": batch.text["pooled"], "time_ids": batch.conditions["geometry"]}
     with MetaAutocast(torch.bfloat16):
         prediction = unet(batch.latents, batch.timestep_quantiles, batch.text["states"], added_cond_kwargs=added).sample
     functional.mse_loss(prediction.float(), batch.noise).backward()

@@ -75,10 +75,10 @@ def cases(scratch: Path, options: Namespace) -> Iterator[tuple[object, ...]]:
 
 def _scores(values: dict[str, object], scenes: list[Scene]) -> dict[str, float]:
     job = plan_job(CaptionSet.from_settings(values), TrainSettings.pick(values))
-    trainer, cache, *_ = load(job, None, Mock())
+    trainer, cache, stepper, _ = load(job, None, Mock())
     scores = {}
     for number, step in enumerate(steps(job, cache, 0, trainer.predictor, encode=True), 1):
-        trainer.step(step.batches, number)
+        stepper.step(step.batches, number)
         if number in (job.last_step // 4, job.last_step):
             scores |= {f"{name}, step {number}": share for name, share in _measure(trainer, job, scenes).items()}
     return scores

@@ -22,7 +22,8 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         place = self.file + (f", line {self.line}" if self.line else "")
-        return (f"{place}: " if place else "") + (f"{self.cause}. {self.remedy}" if self.remedy else self.cause)
+        message = f"{self.cause}. {self.remedy}" if self.remedy else self.cause
+        return f"{place}: {message}" if place else message
 
 
 class TagloomError(Exception):
@@ -54,4 +55,6 @@ def not_installed(*modules: str) -> TagloomError:
 def suggestion(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = get_close_matches(name, names, n=1)
-    return f"Did you mean '{nearest[0]}'?" if nearest else f"Known: {', '.join(names)}."
+    if nearest:
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Known: {', '.join(names)}."

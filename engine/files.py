@@ -126,8 +126,15 @@ def publishing(target: Path, spare: Path | None = None) -> Iterator[Path]:
     try:
         yield scratch
         # safetensors makes files for their owner alone. The new folder's mode shows what the umask allows.
-        mode = target.stat().st_mode if target.is_file() else folder.stat().st_mode & 0o666
-        for path in filter(Path.is_file, scratch.rglob("*")) if scratch.is_dir() else [scratch]:
+        if target.is_file():
+            mode = target.stat().st_mode
+        else:
+            mode = folder.stat().st_mode & 0o666
+        if scratch.is_dir():
+            files = [path for path in scratch.rglob("*") if path.is_file()]
+        else:
+            files = [scratch]
+        for path in files:
             with path.open("rb+") as file:
                 os.fsync(file.fileno())
             with suppress(OSError):  # some drives have no modes
@@ -159,7 +166,8 @@ def remove_patiently(path: str | Path) -> None:
 
 
 def _patiently(change: Callable[[], None], seconds: int) -> None:
-    for _ in range(10 * seconds if os.name == "nt" else 0):
+    retries = 10 * seconds if os.name == "nt" else 0
+    for _ in range(retries):
         with suppress(PermissionError):
             change()
             return

@@ -30,7 +30,8 @@ def derive(*parts: str | ArrayLike) -> Keys:
     """Fold words, numbers and arrays of numbers into keys. Arrays broadcast."""
     keys = np.zeros(1, np.uint64)
     for part in parts:
-        keys = _mix(keys ^ np.asarray(text_key(part) if isinstance(part, str) else part, np.uint64))
+        numbers = text_key(part) if isinstance(part, str) else part
+        keys = _mix(keys ^ np.asarray(numbers, np.uint64))
     return keys
 
 

@@ -90,7 +90,9 @@ class YamlFile:
             raise self.error(node.line, error.problem.cause, error.problem.remedy) from None
 
     def source(self, line: int | None) -> str:
-        return "".join(self.text.split("\n")[line - 1 : line])[:200] if line else ""
+        if line:
+            return "".join(self.text.split("\n")[line - 1 : line])[:200]
+        return ""
 
     def error(self, line: int | None, cause: str, remedy: str) -> TagloomError:
         return TagloomError(cause, remedy, self.path, line)
@@ -104,7 +106,8 @@ class YamlFile:
         text = parts[2].strip()
         if key.lower().startswith("tags:") and text.startswith("[") and text.endswith("]"):
             items = (item.strip() for item in text[1:-1].split(","))
-            quoted = f"[{', '.join(item if item[0] in _QUOTES else _quoted(item) for item in items if item)}]"
+            quoted_items = (item if item[0] in _QUOTES else _quoted(item) for item in items if item)
+            quoted = f"[{', '.join(quoted_items)}]"
         else:
             quoted = _quoted(text)
         return self.error(line, cause, f"Check the indentation, and put text in quotes: {key}{quoted}")
@@ -115,7 +118,8 @@ class YamlFile:
         if event.anchor or event.tag:
             raise self.misread(line, "YAML aliases and types (*, &, !) are not read")
         if kind is yaml.ScalarEvent:
-            return Node("" if event.value in _EMPTY and not event.style else event.value, line)
+            is_empty = event.value in _EMPTY and not event.style
+            return Node("" if is_empty else event.value, line)
         if depth > _MAX_DEPTH:
             raise self.misread(line, "nested too deeply")
         children = []

@@ -16,4 +16,5 @@ def to_tensor(images: Iterable[Image.Image]) -> torch.Tensor:
 
 
 def from_tensor(image: torch.Tensor) -> Image.Image:
-    return Image.fromarray((image.float().clamp(0, 1) * 255).round().byte().squeeze(2).cpu().numpy())
+    levels = (image.float().clamp(0, 1) * 255).round().byte()
+    return Image.fromarray(levels.squeeze(2).cpu().numpy())

@@ -71,7 +71,8 @@ def number(default: int, low: int, high: int, tooltip: str) -> tuple[Any, ...]:
 
 def chosen(values: Mapping[str, Any]) -> dict[str, Any]:
     """Widget values as settings."""
-    return {name: None if value == 0 and SETTINGS[name].default is None else value for name, value in values.items()}
+    unset = [name for name, value in values.items() if value == 0 and SETTINGS[name].default is None]
+    return {**values, **dict.fromkeys(unset)}
 
 
 def input_path(text: str) -> str:
@@ -79,4 +80,6 @@ def input_path(text: str) -> str:
     if not text.strip():
         return text
     within = Path(folder_paths.get_input_directory(), os.path.expanduser(text.strip().strip('"')))
-    return str(within) if within.exists() or not typed_path(text).exists() else text
+    if within.exists() or not typed_path(text).exists():
+        return str(within)
+    return text

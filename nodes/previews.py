@@ -33,12 +33,18 @@ class PreviewCaptions(Node):
         self, captions: CaptionSet, image_number: int, name_contains: str, first_epoch: int, epochs: int
     ) -> dict[str, Any]:
         captions, examples = captions.counted_by(), captions.dataset.examples
-        if not (rows := [row for row, e in enumerate(examples) if name_contains.strip().lower() in e.name.lower()]):
+        sought = name_contains.strip().lower()
+        rows = [row for row, example in enumerate(examples) if sought in example.name.lower()]
+        if not rows:
             raise TagloomError(f"No image has '{name_contains}' in its name", "Change or clear name_contains.")
-        example = examples[row := rows[(place := min(image_number, len(rows))) - 1]]
+        place = min(image_number, len(rows))
+        row = rows[place - 1]
+        example = examples[row]
         draws = [show_draw(captions, row, epoch) for epoch in range(first_epoch, first_epoch + min(epochs, 50))]
+        text = "\n".join(draw.caption for draw in draws)
+        image = to_tensor([load_pixels(example.path)])
         return showing(
-            ("\n".join(draw.caption for draw in draws), to_tensor([load_pixels(example.path)])),
+            (text, image),
             picture=data_url(thumbnail(example.path, 256)),
             text=f"{example.name} ({place} of {len(rows)})",
             legend=LEGEND,
@@ -63,8 +69,6 @@ class TagExposure(Node):
 
     def run(self, captions: CaptionSet, epochs: int, tags_shown: int) -> dict[str, Any]:
         exposure = measure_exposure(captions.counted_by(), 0, epochs)
-        return showing(
-            ("\n".join(describe_exposure(exposure)),),
-            text="\n".join(exposure_verdict(exposure)),
-            bars=[tag._asdict() | {"rare": tag.seen < RARELY} for tag in exposure.tags[:tags_shown]],
-        )
+        text = "\n".join(describe_exposure(exposure))
+        bars = [tag._asdict() | {"rare": tag.seen < RARELY} for tag in exposure.tags[:tags_shown]]
+        return showing((text,), text="\n".join(exposure_verdict(exposure)), bars=bars)

@@ -36,7 +36,9 @@ class LoadRecipe(Node):
     @classmethod
     def IS_CHANGED(cls, file: str, folder: str = "", **_: Any) -> str:
         values = _read(file, folder).values()
-        return repr(values) + (dataset_stamp(DatasetSettings.pick(values)) if values.get("data") else "")
+        if not values.get("data"):
+            return repr(values)
+        return repr(values) + dataset_stamp(DatasetSettings.pick(values))
 
     def run(
         self, file: str, folder: str = "", accept_recipe: bool = False, expected_tokenizer: str = DEFAULT_TOKENIZER

@@ -40,10 +40,15 @@ class LearningReport(Node):
         grids = report.grids(run)
         best = run.save_of(report.best.step)
         rely_on(node_id, best, *grids)
-        pictures = to_tensor(load_pixels(str(path)) for path in grids) if grids else ExecutionBlocker(None)
+        if grids:
+            pictures = to_tensor(load_pixels(str(path)) for path in grids)
+        else:
+            pictures = ExecutionBlocker(None)
+        whole = "\n".join(wording.describe(report))
+        summary = [*wording.summary(report), *wording.suspect_lines(report)]
         return showing(
-            ("\n".join(wording.describe(report)), str(best), pictures),
-            text="\n".join([*wording.summary(report), *wording.suspect_lines(report)]),
+            (whole, str(best), pictures),
+            text="\n".join(summary),
             notes=f"The best save is {best.relative_to(run.folder.parents[2])}",
             table=wording.table(report, 5),
             pictures=[served(path, prompt) for path, prompt in grids.items()],

@@ -104,7 +104,9 @@ class TrainStep(Node):
             return _only_showing(diagnose(meter.on_the_gpu))
         name = safe_name(name)
         own = {key: value for key, value in values.items() if value not in (0, "auto", "none")}
-        earlier = asdict(Run.of(state).settings()) | _NOT_HANDED_ON if state else {}
+        earlier = {}
+        if state:
+            earlier = asdict(Run.of(state).settings()) | _NOT_HANDED_ON
         wanted = with_samples(
             TrainSettings.pick(overlaid(earlier, settings or {}, own, {"model": checkpoint_path(checkpoint)}))
         )
@@ -169,5 +171,8 @@ def _course(account: Account, last_step: float, earlier: list[Account] | None = 
 def _pictures(account: Account, last_step: int) -> tuple[Any, Any]:
     """The loss chart and the samples. Without samples, the nodes that take them do not run."""
     paths = [path for step, own in account.samples().items() if step <= last_step for path in own][-_MOST_SAMPLES:]
-    samples = to_tensor(load_pixels(str(path)) for path in paths) if paths else ExecutionBlocker(None)
+    if paths:
+        samples = to_tensor(load_pixels(str(path)) for path in paths)
+    else:
+        samples = ExecutionBlocker(None)
     return to_tensor([loss_chart(account.chain(), last_step).picture()]), samples

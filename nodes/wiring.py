@@ -28,7 +28,9 @@ def models_folder(run: Run) -> Path:
     """Where the host lists models such as this run's."""
     kind = "loras"
     if run.settings().trains_base:
-        kind = "checkpoints" if family_of(run.checkpoint()).is_whole else "diffusion_models"
+        kind = "diffusion_models"
+        if family_of(run.checkpoint()).is_whole:
+            kind = "checkpoints"
     # diffusion_models is listed first under its old name.
     return min(map(Path, folder_paths.get_folder_paths(kind)), key=lambda folder: folder.name == "unet")
 
@@ -51,9 +53,10 @@ def note_tokenizers(request: dict[str, Any]) -> dict[str, Any]:
                     found[earlier].add(tokenizer)
     for node_id, node in graph.items():
         if node.get("class_type") in _SOURCES:
-            node["inputs"] |= dict.fromkeys(
-                EXPECTED, found[node_id].pop() if len(found[node_id]) == 1 else DEFAULT_TOKENIZER
-            )
+            tokenizer = DEFAULT_TOKENIZER
+            if len(found[node_id]) == 1:
+                tokenizer = found[node_id].pop()
+            node["inputs"] |= dict.fromkeys(EXPECTED, tokenizer)
     return request
 
 

@@ -102,8 +102,13 @@ def train_here(run, stop_after=None):
 
 def ready(job):
     """A trainer, and the first batch of each of the job's steps."""
-    trainer, cache, *_ = load(job, None, Mock())
-    return trainer, [step.batches[0] for step in steps(job, cache, 0, trainer.predictor, False)]
+    stepper, batches = ready_to_step(job)
+    return stepper.trainer, batches
+
+
+def ready_to_step(job):
+    trainer, cache, stepper, _ = load(job, None, Mock())
+    return stepper, [step.batches[0] for step in steps(job, cache, 0, trainer.predictor, False)]
 
 
 def stepping(job):

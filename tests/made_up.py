@@ -1,5 +1,6 @@
-"""A family, an adapter and an optimizer that the engine knows nothing of."""
+"""A family, an adapter, an optimizer, a storage and a condition that the engine knows nothing of."""
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -9,7 +10,9 @@ from tagloom.engine.families.checkpoint import Checkpoint
 from tagloom.engine.families.model import Model
 from tagloom.engine.families.spec import FamilySpec
 from tagloom.engine.training.adapters.flat import AdaptedLayer, FlatAdapter, TensorKind
+from tagloom.engine.training.conditions import Condition
 from tagloom.engine.weights.places import Place
+from tagloom.engine.weights.storage import Storage
 
 
 class PaintSpec(FamilySpec):
@@ -79,9 +82,10 @@ class Paint(Model):
     def encode_text(self, tokens):
         return {"states": self.denoiser["words"](tokens % 64).mean((1, 2))}
 
-    def predict(self, noisy, time, conditioning, geometry):
+    def predict(self, noisy, time, conditioning):
         pixels = noisy.movedim(1, -1) + conditioning["states"][:, None, None]
-        return self.denoiser["canvas"](self.denoiser["brush"](pixels).tanh()).movedim(-1, 1)
+        painted = self.denoiser["canvas"](self.denoiser["brush"](pixels).tanh()).movedim(-1, 1)
+        return painted + conditioning.get("answer", 0)
 
     def lora_targets(self, text, convolutions=False, every_layer=False):
         return {name: (self.denoiser, name) for name in ("brush", "canvas")}
@@ -103,7 +107,7 @@ class Gains(FlatAdapter):
     """It scales each output of a layer."""
 
     def kinds(self):
-        return [TensorKind("gain", "gain", decays=False)]
+        return [TensorKind("gain", "gain", decays=False, neutral=1)]
 
     def wrap(self, base, parts):
         return GainLayer(base, parts)
@@ -125,3 +129,29 @@ class SignDescent(torch.optim.Optimizer):
         for group in self.param_groups:
             for weight in group["params"]:
                 weight -= self.boost * group["lr"] * weight.grad.sign()
+
+
+class Nibbles(Storage):
+    """Two weights in a byte, so that the packed tensor has another shape."""
+
+    bits = 4
+    note = "The frozen weights are held in nibbles."
+
+    def __init__(self, wanted):
+        self.wanted = wanted
+
+    def is_wanted(self, settings):
+        return self.wanted
+
+    def quantise(self, weight):
+        scales = weight.abs().amax(1, keepdim=True) / 7
+        levels = ((weight / scales).round() + 8).to(torch.uint8)
+        return 16 * levels[:, ::2] + levels[:, 1::2], scales
+
+    def dequantise(self, packed, scales):
+        levels = torch.stack([packed // 16, packed % 16], 2).flatten(1)
+        return (levels.to(scales.dtype) - 8) * scales
+
+
+# The flow objective's target, which Paint adds to its prediction.
+ANSWER = Condition(lambda image, _: np.float32(image.noise - image.latents), is_spatial=True)

@@ -1,12 +1,13 @@
 """LoKr and LoHa against LyCORIS, and what all adapters share against formulas."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import LAYERS, adapter_on, make_job, make_run, ready, train_here
+from kit import LAYERS, adapter_on, make_job, make_run, ready, ready_to_step, train_here
 from safetensors.torch import load_file
 from torch import nn
 
@@ -121,7 +122,7 @@ def test_dropout_does_not_depend_on_how_a_batch_is_split(data, models):
     trainer.adapter.flat.data.normal_(0, 0.05)
     whole = trainer.run_pass(batch)
     assert sum(map(trainer.run_pass, batch.split(1))).item() == pytest.approx(whole.item(), rel=1e-5)
-    assert trainer.run_pass(batch._replace(extras={})).item() != pytest.approx(whole.item(), rel=1e-4)
+    assert trainer.run_pass(replace(batch, conditions={})).item() != pytest.approx(whole.item(), rel=1e-4)
 
 
 def test_a_norm_learns_as_its_own_weights_would(data, models):
@@ -141,8 +142,9 @@ def test_a_norm_learns_as_its_own_weights_would(data, models):
 @pytest.mark.parametrize("mode", ["lora", "full"])
 def test_a_filter_picks_layers_and_may_split_fused_ones(data, models, mode):
     chosen = {"mode": mode, "layer_filter": "attn1.to_q, attn2, not up_blocks"}
-    trainer, (batch,) = ready(make_job(data, models["sd15"], steps=1, **chosen))
-    trainer.step([batch], 1)
+    stepper, (batch,) = ready_to_step(make_job(data, models["sd15"], steps=1, **chosen))
+    trainer = stepper.trainer
+    stepper.step([batch], 1)
     names = [name.replace(".", "_") for name in trainer.adapter.parameters]
     assert any("attn1_to_q" in name for name in names)
     assert all(("attn1_to_q" in name or "attn2" in name) and "up_blocks" not in name for name in names)

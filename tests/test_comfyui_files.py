@@ -63,7 +63,7 @@ def sd_gaps(comfy, folder, graph, source, model):
     with torch.no_grad():
         latents, _ = model.load_autoencoder(CPU).encode(given["pixels"].permute(0, 3, 1, 2) * 2 - 1)
         noisy, time, *_ = objective.add_noise(latents, given["noise"], level)
-        noise = model.predict(noisy, time, text, None)
+        noise = model.predict(noisy, time, text)
     # Only the true noise and the host's picture add up to the noisy latents again.
     theirs = noisy - objective.add_noise(host["denoised"], torch.zeros_like(noise), level).noisy
     return gap(latents, host["latents"]), gap(objective.add_noise(torch.zeros_like(noise), noise, level).noisy, theirs)
@@ -136,7 +136,7 @@ def flux_gaps(comfy, folder, graph, model, vae, trainer):
     with trainer.predictor.evaluating():
         latents, _ = trainer.predictor.model.load_autoencoder(CPU).encode(given["pixels"].permute(0, 3, 1, 2) * 2 - 1)
         noisy = host["latents"].lerp(given["noise"], SIGMA)
-        ours = trainer.predictor.predict(noisy, given["sigma"][None], text, None)
+        ours = trainer.predictor.predict(noisy, given["sigma"][None], text)
     return gap(latents, host["latents"]), gap(ours, (noisy - host["denoised"]) / SIGMA)
 
 

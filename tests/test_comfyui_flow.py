@@ -108,7 +108,7 @@ def assert_agree(trainer, given, text, host, plain):
                 {k: functional.pixel_shuffle(own[k], 2) for k in ("latents", "denoised")} for own in (host, plain)
             )
         noisy = host["latents"].lerp(given["noise"], SIGMA)
-        ours = trainer.predictor.predict(noisy, given["sigma"][None], text, None)
+        ours = trainer.predictor.predict(noisy, given["sigma"][None], text)
     assert gap(latents, host["latents"]) < 1e-3
     with_lora, without = (gap(ours, (noisy - found["denoised"]) / SIGMA) for found in (host, plain))
     assert with_lora < min(0.02, without / 10)

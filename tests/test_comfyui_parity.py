@@ -77,7 +77,7 @@ def test_the_host_computes_what_we_train(comfy, tmp_path, family, settings):
         noisy, time, *_ = objective.add_noise(latents, given["noise"], torch.tensor([(TIME + 0.5) / 1000]))
         text = model.encode_text(tokens(*map(parse_caption, prompts), max_tokens=150, truncate="hard"))
         ours = model.predict(
-            noisy.repeat(3, 1, 1, 1), time.repeat(3), text, torch.tensor([[64.0, 96, 0, 0, 64, 96]] * 3)
+            noisy.repeat(3, 1, 1, 1), time.repeat(3), text | {"geometry": torch.tensor([[64.0, 96, 0, 0, 64, 96]] * 3)}
         )
     signal = DDPMScheduler(**model.schedule).alphas_cumprod[TIME]
     # The host rounds a text encoder with its LoRA merged in to fp16.

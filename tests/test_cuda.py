@@ -1,6 +1,7 @@
 """What only CUDA reaches: on the machine's GPU, or else on the simulated card."""
 
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from kit import (
     blank_configs,
     make_job,
     make_run,
-    ready,
+    ready_to_step,
     stepping,
     train_here,
     trained_weights,
@@ -20,7 +21,7 @@ from kit import (
 
 from tagloom.engine.runs.account import Account
 from tagloom.engine.training.batch import Shape
-from tagloom.engine.training.doctor import print_diagnosis
+from tagloom.engine.training.doctor import diagnose
 from tagloom.engine.training.machine.meta import fused_kernels
 from tagloom.engine.training.placement.footprint import Workload, count_footprint
 from tagloom.engine.training.placement.placement import Placement
@@ -54,9 +55,9 @@ def distance(first, second):
 @pytest.mark.parametrize("family", SD_FAMILIES)
 def test_steps_never_wait_and_agree_with_the_cpu(data, models, family, mode, precision):
     settings = {"mode": mode, "train_text_encoder": True, "steps": 4, "batch_size": 2}
-    exact, planned = ready(make_job(data, models[family], **settings))
-    fast, _ = ready(make_job(data, models[family], device="cuda", precision=precision, **settings))
-    on_card = [batch.to(fast.predictor.hardware.device) for batch in planned]
+    exact, planned = ready_to_step(make_job(data, models[family], **settings))
+    fast, _ = ready_to_step(make_job(data, models[family], device="cuda", precision=precision, **settings))
+    on_card = [batch.to(fast.trainer.predictor.hardware.device) for batch in planned]
     losses = [fast.step(on_card[:1], 1)]
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -134,12 +135,13 @@ def test_no_fast_way_fails_on_the_card(tmp_path, few_images, steps, family, opti
     assert dict(second.losses) == pytest.approx(dict(first.losses), rel=0.05)
 
 
-def test_the_doctor_finds_that_no_way_fails(any_card, capsys):
+def test_the_doctor_finds_that_no_way_fails(any_card):
+    lines = []
     if any_card:
         any_card.hollow = True  # its model has the real widths
     with fused_kernels() if any_card else nullcontext():
-        print_diagnosis()
-    said = capsys.readouterr().out
+        diagnose(Mock(answer=lines.append))
+    said = "\n".join(lines)
     assert "not used" not in said
     assert said.count("works") + said.count("attention: changes nothing") == 7, said
 
@@ -151,7 +153,7 @@ def test_training_goes_on_after_a_capture_that_fails(any_card, data, models):
 
     job = make_job(data, models["sd15"], device="cuda", train_text_encoder=True)
     stepper, _ = stepping(job)
-    plain, planned = ready(job)
+    plain, planned = ready_to_step(job)
     request = GraphRequest(planned[0], lambda _: [planned[0].shape], Waiting(), TuningRecord())
     assert "captur" in stepper.replay(request, 1).failure
     if any_card:

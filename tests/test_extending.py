@@ -1,12 +1,13 @@
-"""A family, an adapter or an optimizer is one module and one line in a table."""
+"""A family, an adapter, an optimizer, a storage or a condition is one module and one line in a table."""
 
-import re
+from unittest.mock import Mock
 
 import made_up
 import pytest
 import torch
-from kit import ROOT, make_job, make_run, same_tensors, train_here
+from kit import gap, make_job, make_run, ready, same_tensors, train_here
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 from tagloom.engine.errors import TagloomError
 from tagloom.engine.families.table import FAMILIES
@@ -14,6 +15,12 @@ from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.settings.adapters import ADAPTERS, AdapterSpec
 from tagloom.engine.settings.optimizers import OPTIMIZERS, OptimizerSpec
+from tagloom.engine.training.batch import Shape
+from tagloom.engine.training.conditions import CONDITIONS
+from tagloom.engine.training.machine.hardware import Hardware
+from tagloom.engine.training.placement.storages import STORAGES
+from tagloom.engine.training.starting import load
+from tagloom.engine.weights.storage import QuantisedLinear
 
 QUICK = {"steps": 40, "learning_rate": 0.01, "warmup_steps": 0, "batch_size": 4}
 
@@ -69,9 +76,59 @@ def test_a_run_of_an_unknown_family_is_an_error(tmp_path, data, paint, monkeypat
         run.job()
 
 
-def test_only_the_families_know_a_familys_name():
-    names = re.compile("|".join(f'"{name}"' for name in FAMILIES))
-    sources = [path for folder in ("engine", "nodes", "ui") for path in (ROOT / folder).rglob("*.py")]
-    knowing = [path for path in [*sources, *ROOT.glob("*.py")] if names.search(path.read_text("utf-8"))]
-    translating = ("engine", "configs")  # from other trainers' names for them
-    assert {path.relative_to(ROOT).parts[:2] for path in knowing} == {("engine", "families"), translating}
+def test_a_made_up_condition_reaches_the_model_in_steps_validation_and_samples(tmp_path, data, paint, monkeypatch):
+    weights = load_file(paint)
+    silent = {
+        name: torch.zeros_like(weight) if "canvas" in name else weight.clone() for name, weight in weights.items()
+    }
+    save_file(silent, model := tmp_path / "silent.safetensors")
+    monkeypatch.setitem(CONDITIONS, "answer", made_up.ANSWER)
+    seen = []
+    predict = made_up.Paint.predict
+
+    def watched(self, noisy, time, conditioning):
+        seen.append(conditioning["answer"].shape == noisy.shape)
+        return predict(self, noisy, time, conditioning)
+
+    monkeypatch.setattr(made_up.Paint, "predict", watched)
+    monkeypatch.setattr(Hardware, "free_bytes", lambda _: 1 << 40)  # so that it is planned for, too
+    run = train_here(make_run(tmp_path / "run", data, model, batch_size=3, validation_images=2, samples=True))
+    progress = Account.read(run).progress
+    assert {*dict(progress.losses).values(), *progress.validation.values()} == {0}
+    assert progress.samples
+    assert all(seen)
+    _, (batch, *_) = ready(run.job())
+    assert batch.stand_in(Shape(2, 5, 7)).conditions["answer"].shape == (2, 3, 5, 7)
+
+
+@pytest.mark.parametrize("options", [{}, {"dora": True}, {"mode": "lokr"}, {"mode": "loha"}], ids=str)
+def test_a_made_up_storage_trains_as_its_rounded_weights_would(data, models, monkeypatch, options):
+    def gradient():
+        trainer, (batch,) = ready(make_job(data, models["sd15"], steps=1, **options))
+        trainer.run_pass(batch)
+        return trainer.adapter.flat.grad
+
+    def rounded(storage, weight, bias):
+        layer = nn.Linear(*reversed(weight.shape))
+        layer.weight.data = storage.dequantise(*storage.quantise(weight))
+        layer.bias = bias
+        return layer
+
+    exact = gradient()
+    monkeypatch.setitem(STORAGES, "nibbles", made_up.Nibbles(wanted=True))
+    packed = gradient()
+    monkeypatch.setattr(QuantisedLinear, "of", rounded)
+    assert gap(packed, gradient()) < 1e-4
+    assert gap(packed, exact) > 0.01
+
+
+def test_a_made_up_storage_is_planned_for_and_kept_on_resuming(tmp_path, data, models, monkeypatch):
+    monkeypatch.setitem(STORAGES, "nibbles", made_up.Nibbles(wanted=None))
+    monkeypatch.setattr(Hardware, "free_bytes", lambda _: 1)
+    whole = train_here(make_run(tmp_path / "whole", data, models["sd15"]))
+    assert made_up.Nibbles.note in Account.read(whole).progress.notes
+    broken = train_here(make_run(tmp_path / "broken", data, models["sd15"]), stop_after=1)
+    monkeypatch.setattr(Hardware, "free_bytes", lambda _: 1 << 40)
+    _, _, stepper, _ = load(broken.job(), broken.latest_state(), Mock())
+    assert stepper.placement.storage == "nibbles"
+    assert not stepper.placement.swapped

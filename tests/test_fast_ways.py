@@ -28,7 +28,6 @@ from tagloom.engine.families.parts.layers import uncompiled
 from tagloom.engine.runs.account import Account
 from tagloom.engine.training.batch import Shape
 from tagloom.engine.training.placement import blocks, swapping
-from tagloom.engine.training.placement.blocks import eight_bit_layers
 from tagloom.engine.training.placement.compiling import compiled
 from tagloom.engine.training.placement.packing import pack
 from tagloom.engine.training.tuning import probe as probing
@@ -38,7 +37,8 @@ from tagloom.engine.training.tuning.record import TuningRecord
 from tagloom.engine.training.tuning.timing import Race
 from tagloom.engine.training.tuning.trials import try_ways
 from tagloom.engine.training.tuning.ways import fast_ways
-from tagloom.engine.weights.eight_bit import INT8, EightBitLinear, Int8
+from tagloom.engine.weights.eight_bit import EIGHT_BIT, INT8, Int8
+from tagloom.engine.weights.storage import QuantisedLinear, quantised_layers
 
 NEEDS_COMPILER = pytest.mark.skipif(torch.__version__ < "2.6", reason="needs torch 2.6")
 NEEDS_INT8 = pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch has no 8-bit products on a CPU")
@@ -120,10 +120,12 @@ def test_every_exact_way_gives_the_plain_gradient(data, tiny, family, adapter):
         ways.append({"attention": "MATH"})
     if adapter != "full":  # swapping also ends the sharing of the text's keys and values
         ways += [{"swapped": every}, {"swapped": every, "prefetch": True}]
-    if not (adapter == "full" or probe.predictor.settings.train_norms):
+    if family.startswith("sd") and not (adapter == "full" or probe.predictor.settings.train_norms):
         ways.insert(0, {"channels_last": True})
+    kernel = next(weight for weight in probe.predictor.model.denoiser.parameters() if weight.dim() > 1)
     for way in ways:
         assert gap(gradient(probe, replace(plain, **way)), expected) < 1e-4, way
+        assert kernel.is_contiguous() != ("channels_last" in way)
 
 
 @NEEDS_COMPILER
@@ -138,7 +140,7 @@ def test_compiled_blocks_give_the_plain_gradient(data, tiny, compilations, famil
     assert gap(gradient(probe, replace(plain, compiled=True)), expected) < 1e-4
     assert compilations
     if adapter == "8-bit":
-        swapped = replace(plain, swapped=(0, 1), int8_layers=tuple(eight_bit_layers(probe.predictor.model)))
+        swapped = replace(plain, swapped=(0, 1), int8_layers=tuple(quantised_layers(probe.predictor.model.denoiser)))
         assert gap(gradient(probe, replace(swapped, compiled=True)), gradient(probe, swapped)) < 0.02  # roundings flip
 
 
@@ -261,11 +263,11 @@ def test_a_compiler_that_fails_at_once_or_later_does_not_end_the_run(tmp_path, d
 @NEEDS_INT8
 def test_8_bit_products_are_close_and_layers_with_outliers_do_without():
     torch.manual_seed(0)
-    layer = EightBitLinear.of(torch.randn(96, 256), None)
+    layer = QuantisedLinear.of(EIGHT_BIT, torch.randn(96, 256))
     x = torch.randn(64, 256)
-    assert 0 < gap(INT8.forward(x, layer.weight, layer.steps), layer(x)) < 0.01
+    assert 0 < gap(INT8.forward(x, layer.weight, layer.scales), layer(x)) < 0.01
     gradient = torch.randn(64, 96)
-    assert 0 < gap(INT8.backward(gradient, layer.weight, layer.steps), gradient @ (layer.weight * layer.steps)) < 0.01
+    assert 0 < gap(INT8.backward(gradient, layer.weight, layer.scales), gradient @ (layer.weight * layer.scales)) < 0.01
     errors = {f"blocks.{block}.{name}": 0.01 for block in range(8) for name in ("qkv", "mlp.2")}
     errors |= {"blocks.3.qkv": 0.2, **{f"blocks.{block}.mlp.2": 0.05 for block in range(4, 8)}}
     assert layers_within_bound(errors) == tuple(f"blocks.{block}.qkv" for block in range(8) if block != 3)

@@ -42,7 +42,8 @@ from tagloom.engine.training.data.batches import tokenize
 from tagloom.engine.training.objectives import make_objective
 from tagloom.engine.training.outputs.samples import draw_samples, starting_noise
 from tagloom.engine.training.starting import load
-from tagloom.engine.weights.eight_bit import EightBitLinear
+from tagloom.engine.weights.eight_bit import EIGHT_BIT
+from tagloom.engine.weights.storage import QuantisedLinear
 
 HAS_ANIMA = hasattr(diffusers, "AnimaTextConditioner")
 NEEDS_ANIMA = pytest.mark.skipif(not HAS_ANIMA, reason="needs a newer diffusers")
@@ -121,7 +122,7 @@ def test_diffusers_loads_our_lora_and_draws_our_picture(tmp_path, data, folders,
         ]
     )
     with trainer.predictor.evaluating():
-        ours = trainer.predictor.predict(noises[0], time := torch.tensor([0.4]), text, None)
+        ours = trainer.predictor.predict(noises[0], time := torch.tensor([0.4]), text)
         if family == "flux":
             states, pooled, ids = pipeline.encode_prompt("a cat", None)
             packed, places = (
@@ -325,7 +326,7 @@ def test_a_run_learns_resumes_exactly_and_shuffles_anew(tmp_path, data, folders,
 def test_eight_bit_layers_are_close_and_keep_no_wide_weight():
     torch.manual_seed(0)
     wide, kept = torch.nn.Linear(256, 128), []
-    narrow = EightBitLinear.of(wide.weight.data, wide.bias)
+    narrow = QuantisedLinear.of(EIGHT_BIT, wide.weight.data, wide.bias)
     narrow.bias, results = wide.bias, []
     for layer in (wide, narrow):
         x = torch.randn(4, 256, generator=torch.manual_seed(1)).requires_grad_()

@@ -17,9 +17,9 @@ from tagloom.engine.families.parts import layers
 from tagloom.engine.families.table import FAMILIES
 from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.placement.blocks import eight_bit_layers
 from tagloom.engine.training.placement.footprint import Workload, count_footprint
 from tagloom.engine.training.tuning.probe import Probe
+from tagloom.engine.weights.storage import quantised_layers
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.4", reason="this torch has no fp16 training on a CPU")
 NEEDS_NEWER = pytest.mark.skipif(not hasattr(diffusers, "Krea2Transformer2DModel"), reason="needs a newer diffusers")
@@ -60,7 +60,7 @@ def probed(data, model, precision, **settings):
 
 def prediction(probe):
     with probe._nudged(), probe.predictor.evaluating():
-        return probe.predictor.predict(probe.batch.noise, torch.tensor([0.4]), probe.batch.text, None)
+        return probe.predictor.predict(probe.batch.noise, torch.tensor([0.4]), probe.batch.text)
 
 
 def gradient(probe):
@@ -141,7 +141,7 @@ def test_every_adapter_gives_the_gradient_of_fp32_wherever_its_blocks_are(data, 
         half.follow(placement)
         assert gap(gradient(half), found) < 1e-4
     if adapter == "8-bit":
-        half.follow(replace(placement, int8_layers=tuple(eight_bit_layers(half.predictor.model))))
+        half.follow(replace(placement, int8_layers=tuple(quantised_layers(half.predictor.model.denoiser))))
         assert 0 < gap(gradient(half), found) < 0.1
 
 

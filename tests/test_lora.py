@@ -56,7 +56,7 @@ def test_a_whole_unet_with_fused_projections_equals_pefts(models, family, convol
     assert len(network.layers) < len(paths)
     _, pairs = twin(theirs.denoiser, paths, network, 4, 2)
     text = ours.encode_text(torch.randint(999, (2, 1, 75)))
-    inputs, results = (torch.randn(2, 4, 8, 8), torch.tensor([10, 900]), text, torch.ones(2, 6)), []
+    inputs, results = (torch.randn(2, 4, 8, 8), torch.tensor([10, 900]), text | {"geometry": torch.ones(2, 6)}), []
     for side, model in enumerate((ours, theirs)):
         with network.bound():
             (output := model.predict(*inputs)).square().mean().backward()

@@ -32,7 +32,8 @@ def errors(trainer, batch):
     noisy = DDPMScheduler(**SCHEDULE).add_noise(batch.latents, batch.noise, time)
     with trainer.predictor.evaluating():
         return (
-            trainer.predictor.predict(noisy, time, trainer.predictor.encode(batch.tokens), batch.geometry) - batch.noise
+            trainer.predictor.predict(noisy, time, trainer.predictor.encode(batch.tokens) | batch.conditions)
+            - batch.noise
         )
 
 

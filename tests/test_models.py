@@ -21,7 +21,9 @@ CPU = torch.device("cpu")
 
 def predict(model, ids):
     latents = torch.randn(1, 4, 8, 8, generator=torch.Generator().manual_seed(0)).expand(len(ids), -1, -1, -1)
-    return model.predict(latents, torch.full((len(ids),), 500), model.encode_text(ids), torch.ones(len(ids), 6))
+    return model.predict(
+        latents, torch.full((len(ids),), 500), model.encode_text(ids) | {"geometry": torch.ones(len(ids), 6)}
+    )
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Each optimizer option against its library, or against a formula."""
 
 import json
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import islice
 from pkgutil import resolve_name
@@ -8,7 +9,7 @@ from pkgutil import resolve_name
 import pytest
 import torch
 from diffusers.optimization import get_scheduler
-from kit import make_job, make_run, ready, same_tensors, train_here, trained_weights, write
+from kit import make_job, make_run, ready, ready_to_step, same_tensors, train_here, trained_weights, write
 from safetensors.torch import load_file
 
 from tagloom.engine.errors import TagloomError
@@ -107,12 +108,13 @@ def test_text_encoders_and_up_factors_have_their_own_rates(data, models):
 def test_accumulated_and_split_batches_give_the_gradient_of_one_large_batch(data, models, mode):
     def gradient(images_at_once, **settings):
         job = make_job(data, models["sd15"], mode=mode, steps=1, **settings)
-        trainer, _ = ready(job)
+        stepper, _ = ready_to_step(job)
+        trainer = stepper.trainer
         trainer.updater.update = lambda: None
         (step,) = steps(job, LatentCache(job, trainer.predictor.model), 0, trainer.predictor, False)
         assert sum(len(batch.latents) for batch in step.batches) == 12
-        parts = [part for batch in step.batches for part in batch.split(images_at_once)]
-        return trainer.step(parts, 1), torch.cat([leaf.grad.flatten() for leaf in trainer.adapter.leaves])
+        stepper.follow(replace(stepper.placement, images_at_once=images_at_once))
+        return stepper.step(step.batches, 1), torch.cat([leaf.grad.flatten() for leaf in trainer.adapter.leaves])
 
     # The three buckets hold four images each, so batches of three are uneven.
     whole = gradient(4, batch_size=4, accumulation=3)
@@ -163,10 +165,13 @@ def test_the_fused_backward_pass_moves_bf16_weights_as_a_plain_one_would(data, m
     }
     moves = []
     for fused in (False, True):
-        trainer, planned = ready(make_job(data, models["sd15"], fused_backward=fused, precision="bf16", **options))
+        stepper, planned = ready_to_step(
+            make_job(data, models["sd15"], fused_backward=fused, precision="bf16", **options)
+        )
+        trainer = stepper.trainer
         before = torch.cat([leaf.detach().flatten() for leaf in trainer.adapter.leaves])
         for number, batch in enumerate(planned, 1):
-            trainer.step([batch], number)
+            stepper.step([batch], number)
         moves.append(torch.cat([leaf.detach().flatten() for leaf in trainer.adapter.leaves]).float() - before.float())
     assert before.dtype == torch.bfloat16
     assert all(leaf.grad is None for leaf in trainer.adapter.leaves)

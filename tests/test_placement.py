@@ -20,7 +20,7 @@ from tagloom.engine.training.machine.hardware import Hardware
 from tagloom.engine.training.objectives import Epsilon
 from tagloom.engine.training.placement.footprint import Workload, count_footprint
 from tagloom.engine.training.placement.placement import Placement
-from tagloom.engine.training.placement.planner import Card, fit_to_card, plan_placement
+from tagloom.engine.training.placement.planner import fit_to_card
 from tagloom.engine.training.placement.swapping import matrices_of
 from tagloom.engine.training.starting import load
 from tagloom.engine.training.step import Trainer
@@ -76,18 +76,20 @@ def test_memory_is_saved_first_by_splitting_and_then_block_by_block(data, models
     assert plans[-1].swapped
 
 
-@pytest.mark.parametrize(("base_8bit", "expected"), [(None, [False, True]), (False, [False]), (True, [True])])
+@pytest.mark.parametrize(
+    ("base_8bit", "expected"), [(None, [None, "eight_bit"]), (False, [None]), (True, ["eight_bit"])]
+)
 def test_eight_bits_are_the_last_resort(data, flux_folder, base_8bit, expected):
     plans = tighter_and_tighter(make_job(data, flux_folder, resolution=128, base_8bit=base_8bit, int8_products=False))
-    assert [eight_bit for eight_bit, _ in groupby(plan.eight_bit for plan in plans)] == expected
+    assert [storage for storage, _ in groupby(plan.storage for plan in plans)] == expected
 
 
 def test_planning_reads_no_weights_and_loading_follows_it(data, flux_folder, monkeypatch):
     job = make_job(data, flux_folder, resolution=128, int8_products=False)
     with monkeypatch.context() as patch:
         patch.setattr(Model, "read", None)
-        plan = plan_placement(job.checkpoint, job.settings, Workload(128, 128), Card(1, "fp32"))
-    assert plan.eight_bit
+        plan = fit_to_card(count_footprint(job.checkpoint, job.settings, Workload(128, 128), "fp32"), job.settings, 1)
+    assert plan.storage == "eight_bit"
     monkeypatch.setattr(Hardware, "free_bytes", lambda _: 1)
     trainer, _, stepper, _ = load(job, None, Mock())
     assert stepper.placement == replace(plan, graphs=False)  # they need a GPU

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from unittest.mock import Mock
 
 import diffusers
@@ -112,7 +113,7 @@ def test_diffusers_loads_our_lora_and_predicts_the_same_from_captions(tmp_path, 
         noisy = torch.randn(2, predictor.model.latent_channels, 6, 10, generator=torch.manual_seed(0))
         with predictor.evaluating():
             text = predictor.encode(tokenize(predictor.model, captions, captions.once())[0])
-            predictions.append(predictor.predict(noisy, time, text, None))
+            predictions.append(predictor.predict(noisy, time, text))
     with torch.no_grad():
         theirs = their_prediction(family, folders[family], tokenizer, noisy, time, run.result)
     assert gap(predictions[1], theirs) < 1e-4
@@ -132,7 +133,7 @@ def test_masked_text_is_not_padded_to_512_tokens(tmp_path, folders, family):
     predictor = stepper.trainer.predictor
     lengths = set()
     for batch in (step.batches[0] for step in planned):
-        padded = batch._replace(text=predictor.encode(batch.tokens))
+        padded = replace(batch, text=predictor.encode(batch.tokens))
         length = batch.text["states"].shape[1]
         assert 0 <= length - padded.text["mask"].sum() < 64
         assert loss_of(stepper.trainer, batch) == pytest.approx(loss_of(stepper.trainer, padded), rel=1e-6)
@@ -222,7 +223,7 @@ def test_separate_files_in_bf16_and_fp8_are_the_folders_model(tmp_path, data, fo
         trainer, (batch, *_) = ready(make_job(data, **variant | SMALL))
         predictor = trainer.predictor
         with predictor.evaluating():
-            results.append(predictor.predict(batch.latents, torch.tensor([0.5]), predictor.encode(batch.tokens), None))
+            results.append(predictor.predict(batch.latents, torch.tensor([0.5]), predictor.encode(batch.tokens)))
     assert gap(results[1], results[0]) < 0.02
     assert 0 < gap(results[2], results[1]) < 0.15
 

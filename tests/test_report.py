@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 
 
 def measured(run, passes=20_000):
-    measure(str(run.folder), str(passes))
+    measure(Mock(), str(run.folder), passes)
     return Report.read(run)
 
 
@@ -102,7 +102,7 @@ def test_a_save_loads_as_it_was_trained_and_at_strength_0_as_the_base(
     def prediction(predictor):
         with predictor.evaluating():
             text = predictor.encode(batch.tokens)
-            return predictor.predict(batch.noise, torch.tensor([0.7]), text, batch.geometry)
+            return predictor.predict(batch.noise, torch.tensor([0.7]), text | batch.conditions)
 
     base = prediction(fresh.predictor)
     trained = prediction(load(run.job(), run.latest_state(), Mock()).trainer.predictor)

@@ -20,7 +20,7 @@ from tagloom.engine.families.table import FAMILIES, open_model
 from tagloom.engine.report import measuring
 from tagloom.engine.runs.account import Account
 from tagloom.engine.settings import TrainSettings
-from tagloom.engine.training.estimate import print_plan
+from tagloom.engine.training.estimate import estimate
 from tagloom.engine.training.machine.hardware import Hardware
 from tagloom.engine.training.placement import swapping
 from tagloom.engine.training.placement.footprint import Workload, count_footprint
@@ -29,7 +29,8 @@ from tagloom.engine.training.placement.placement import Placement
 from tagloom.engine.training.predictor import Predictor
 from tagloom.engine.training.process import explain
 from tagloom.engine.training.step import Trainer
-from tagloom.engine.weights.eight_bit import INT8, INT8_IN_PARTS, EightBitLinear
+from tagloom.engine.weights.eight_bit import EIGHT_BIT, INT8, INT8_IN_PARTS
+from tagloom.engine.weights.storage import QuantisedLinear
 
 CUDA = torch.device("cuda")
 FULL = "CUDA out of memory. Tried to allocate 20.00 MiB"
@@ -60,7 +61,9 @@ def test_loading_leaves_no_holes(simulate, family, depths, eight_bit):
     card = simulate(hollow=True)
     model = open_model(checkpoint, settings)
     model.read = lambda _, expected: ((name, torch.zeros(like.shape)) for name, like in expected.items())
-    load_predictor(model, settings, Hardware(CUDA, "bf16"), Placement(1, eight_bit=eight_bit), seed=0)
+    load_predictor(
+        model, settings, Hardware(CUDA, "bf16"), Placement(1, storage="eight_bit" if eight_bit else None), seed=0
+    )
     torch.cuda.empty_cache()
     assert card.allocator.reserved - card.allocator.allocated < 48 * MIB
 
@@ -82,16 +85,16 @@ def test_swapped_blocks_come_to_the_same_two_places(simulate, data, flux_folder)
 def test_what_8_bit_products_hold_for_a_moment_is_counted(simulate):
     checkpoint, settings = real_width("flux", num_layers=0, num_single_layers=1)
     footprint = count_footprint(checkpoint, settings, Workload(1024, 1024), "bf16")
-    saved = footprint.eight_bit_savings.sum()
-    counted = footprint.peak(Placement(1, eight_bit=True)) - (footprint.peak(Placement(1)) - saved)
+    saved = footprint.storages["eight_bit"].savings.sum()
+    counted = footprint.peak(Placement(1, storage="eight_bit")) - (footprint.peak(Placement(1)) - saved)
     simulate(hollow=True)
-    layer = EightBitLinear.of(torch.zeros(3072, 15360, dtype=torch.bfloat16, device=CUDA), None)  # its widest
+    layer = QuantisedLinear.of(EIGHT_BIT, torch.zeros(3072, 15360, dtype=torch.bfloat16, device=CUDA))  # its widest
     held = []
     for multiply, width in ((INT8_IN_PARTS.forward, 15360), (INT8_IN_PARTS.backward, 3072)):
         rows = torch.zeros(4096 + 512, width, dtype=torch.bfloat16, device=CUDA)
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        multiply(rows, layer.weight, layer.steps)
+        multiply(rows, layer.weight, layer.scales)
         held.append(torch.cuda.max_memory_allocated() - before)
     assert 0.5 * counted < max(held) < 1.05 * counted
 
@@ -99,12 +102,12 @@ def test_what_8_bit_products_hold_for_a_moment_is_counted(simulate):
 def test_8_bit_products_take_rows_of_any_layout(simulate):
     simulate()
     torch.manual_seed(0)
-    layer = EightBitLinear.of(torch.randn(48, 64).to(CUDA), None)
-    wide = layer.weight * layer.steps
+    layer = QuantisedLinear.of(EIGHT_BIT, torch.randn(48, 64).to(CUDA))
+    wide = layer.weight * layer.scales
     x, gradient = (torch.randn(width, 70).to(CUDA).T for width in (64, 48))
-    assert gap(INT8.forward(x, layer.weight, layer.steps), x @ wide.T) < 0.01
-    assert gap(INT8.backward(gradient, layer.weight, layer.steps), gradient @ wide) < 0.01
-    assert INT8_IN_PARTS.forward(x, layer.weight, layer.steps).equal(INT8.forward(x, layer.weight, layer.steps))
+    assert gap(INT8.forward(x, layer.weight, layer.scales), x @ wide.T) < 0.01
+    assert gap(INT8.backward(gradient, layer.weight, layer.scales), gradient @ wide) < 0.01
+    assert INT8_IN_PARTS.forward(x, layer.weight, layer.scales).equal(INT8.forward(x, layer.weight, layer.scales))
 
 
 def failing_captures(monkeypatch, card, while_true):
@@ -256,7 +259,7 @@ def test_an_rtx_20_is_refused_for_z_image_before_any_image_is_encoded(simulate, 
     write_blank_model(tmp_path / "model", "z_image", blank_configs("z_image", tiny=True))
     run = make_run(tmp_path / "run", data, tmp_path / "model", **PLAIN)
     simulate(capability=(7, 5))
-    for start in (lambda: train_here(run), lambda: print_plan(str(run.folder), "")):
+    for start in (lambda: train_here(run), lambda: estimate(Mock(), str(run.folder), None)):
         with pytest.raises(TagloomError, match="precision fp32"):
             start()
     assert not list((tmp_path / "cache").glob("latents/*/*"))
@@ -300,6 +303,6 @@ def test_the_report_of_an_8_bit_dora_prefetches_its_swapped_blocks(simulate, tmp
     run = make_run(tmp_path / "run", data, flux_folder, dora=True, base_8bit=True, blocks_to_swap=3, **settings)
     train_here(run)
     streams_before = len(card.streams)
-    measuring.measure(str(run.folder), "60")
+    measuring.measure(Mock(), str(run.folder), 60)
     assert list(run.folder.glob("report/*.png"))
     assert any(stream.seen[stream] for stream in card.streams[streams_before:])

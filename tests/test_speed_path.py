@@ -154,7 +154,7 @@ def test_bf16_gradients_are_as_near_to_fp32_as_pefts_under_autocast(data, models
             batch.latents, batch.noise, batch.timestep_quantiles
         )
         with torch.autocast("cpu", torch.bfloat16):
-            prediction = plain.predict(noisy.bfloat16(), time, plain.encode_text(batch.tokens), batch.geometry)
+            prediction = plain.predict(noisy.bfloat16(), time, plain.encode_text(batch.tokens) | batch.conditions)
         found = torch.autograd.grad((prediction.float() - target).square().mean(), theirs)
         gradients.append(torch.cat([gradient.flatten() for gradient in found]))
         errors += torch.tensor([gap(other, gradients[0]) for other in gradients[1:]]) / 6

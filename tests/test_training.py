@@ -1,10 +1,22 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from diffusers import DDPMScheduler
-from kit import SD_FAMILIES, loss_of, make_job, make_run, ready, same_tensors, train_here, trained_weights, write
+from kit import (
+    SD_FAMILIES,
+    loss_of,
+    make_job,
+    make_run,
+    ready,
+    ready_to_step,
+    same_tensors,
+    train_here,
+    trained_weights,
+    write,
+)
 from PIL import Image
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -44,7 +56,8 @@ def test_full_steps_equal_a_plain_diffusers_loop(data, models):
     from diffusers import UNet2DConditionModel
 
     job = make_job(data, models["sd15"], mode="full", steps=4, batch_size=3, warmup_steps=2, learning_rate=1e-4)
-    trainer, planned = ready(job)
+    stepper, planned = ready_to_step(job)
+    trainer = stepper.trainer
     unet, scheduler = UNet2DConditionModel.from_pretrained(models["sd15"] / "unet"), DDPMScheduler(**SCHEDULE)
     optimizer = torch.optim.AdamW(unet.parameters(), 1e-4, weight_decay=0.01)
     warmup = torch.optim.lr_scheduler.LinearLR(optimizer, 0.5, total_iters=1)
@@ -61,7 +74,7 @@ def test_full_steps_equal_a_plain_diffusers_loop(data, models):
         loss.backward()
         assert torch.nn.utils.clip_grad_norm_(unet.parameters(), 1) > 1
         optimizer.step(), warmup.step(), optimizer.zero_grad()
-        torch.testing.assert_close(trainer.step([batch], number), loss.detach())
+        torch.testing.assert_close(stepper.step([batch], number), loss.detach())
     # Adam turns rounding noise in a gradient of zero into a whole step, so compare on average.
     gaps = [(a - b).abs().flatten() for a, b in zip(trainer.adapter.leaves, unet.parameters(), strict=True)]
     assert torch.cat(gaps).mean() < 1e-6
@@ -73,7 +86,7 @@ def test_batches_hold_keyed_noise_and_each_images_own_geometry(tmp_path, models)
         ready(make_job(tmp_path, models["sdxl"], steps=None, epochs=1, batch_size=n))[1] for n in (1, 64)
     )
     (batch,) = grouped
-    assert batch.geometry[0].tolist() == [200, 300, 3, 0, 48, 80]
+    assert batch.conditions["geometry"][0].tolist() == [200, 300, 3, 0, 48, 80]
     assert {one.noise.sum().item() for one in single} == {noise.sum().item() for noise in batch.noise}
     assert (batch.noise.mean().item(), batch.noise.std().item()) == pytest.approx((0, 1), abs=0.03)
     assert torch.histc(batch.timestep_quantiles, 4, 0, 1).min() > 7
@@ -83,12 +96,13 @@ def test_batches_hold_keyed_noise_and_each_images_own_geometry(tmp_path, models)
 @pytest.mark.parametrize("family", SD_FAMILIES)
 @pytest.mark.slow
 def test_the_loss_falls(data, models, family, mode):
-    trainer, planned = ready(
+    stepper, planned = ready_to_step(
         make_job(data, models[family], mode=mode, steps=24, batch_size=4, warmup_steps=0, train_text_encoder=True)
     )
+    trainer = stepper.trainer
     before = sum(loss_of(trainer, batch) for batch in planned[:4])
     for number, batch in enumerate(planned[4:], 1):
-        trainer.step([batch], number)
+        stepper.step([batch], number)
     assert sum(loss_of(trainer, batch) for batch in planned[:4]) < before
     assert all(optimizer.state[weight]["exp_avg"].any() for optimizer, weight in trainer.updater.owners.values())
 
@@ -102,8 +116,9 @@ def test_a_step_reads_nothing_back_from_the_device(data, models, family):
             self.names |= {operator.overloadpacket.__name__}
             return operator(*args, **kwargs or {})
 
-    trainer, planned = ready(make_job(data, models[family], train_text_encoder=True, max_tokens=150))
-    trainer.step(planned[:1], 1)
+    stepper, planned = ready_to_step(make_job(data, models[family], train_text_encoder=True, max_tokens=150))
+    trainer = stepper.trainer
+    stepper.step(planned[:1], 1)
     with Operators() as seen:
         # Old torch fuses the optimizer on CUDA alone. Unfused, it reads step counters that live on the host.
         trainer.run_pass(planned[1], updates=trainer.predictor.hardware.fuses_optimizer)
@@ -117,11 +132,11 @@ def test_a_step_reads_nothing_back_from_the_device(data, models, family):
 def test_half_precision_keeps_fp32_weights_and_nearly_the_same_loss(data, models, mode, precision):
     if torch.__version__ < "2.4":
         pytest.skip("this torch has no half-precision training on a CPU")
-    exact, planned = ready(make_job(data, models["sdxl"], mode=mode))
-    half, _ = ready(make_job(data, models["sdxl"], mode=mode, precision=precision))
-    assert half.updater.scaler.is_enabled() == (precision == "fp16")
-    assert {parameter.dtype for parameter in half.adapter.parameters.values()} == {torch.float32}
-    assert next(half.predictor.model.text_encoders["text_encoder"].parameters()).element_size() == 2
+    exact, planned = ready_to_step(make_job(data, models["sdxl"], mode=mode))
+    half, _ = ready_to_step(make_job(data, models["sdxl"], mode=mode, precision=precision))
+    assert half.trainer.updater.scaler.is_enabled() == (precision == "fp16")
+    assert {parameter.dtype for parameter in half.trainer.adapter.parameters.values()} == {torch.float32}
+    assert next(half.trainer.predictor.model.text_encoders["text_encoder"].parameters()).element_size() == 2
     for number, batch in enumerate(planned, 1):
         assert half.step([batch], number).item() == pytest.approx(exact.step([batch], number).item(), rel=0.05)
 
@@ -208,7 +223,7 @@ def test_flips_loss_scales_and_batch_ids_reach_the_step(tmp_path, models):
     trainer, planned = ready(job)
     one, many = sorted(planned, key=lambda batch: len(batch.latents))
     assert (len(one.latents), len(many.latents)) == (1, 200)
-    assert loss_of(trainer, one) == loss_of(trainer, one._replace(weights=torch.ones_like(one.weights))) / 2
+    assert loss_of(trainer, one) == loss_of(trainer, replace(one, weights=torch.ones_like(one.weights))) / 2
     cache = LatentCache(job, trainer.predictor.model)
     views = (View(row, job.framings[row], mirrored) for row, mirrored in ((0, False), (1, False), (1, True)))
     mirror, plain, flipped = (torch.from_numpy(cache.read(view)[0]) for view in views)

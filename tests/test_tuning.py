@@ -3,6 +3,7 @@
 import json
 import re
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ from kit import make_run, train_here
 
 from tagloom.engine.families.parts.layers import uncompiled
 from tagloom.engine.runs.account import Account
+from tagloom.engine.training import doctor
 from tagloom.engine.training.machine.hardware import Hardware
 from tagloom.engine.training.machine.meta import fused_kernels
 from tagloom.engine.training.placement import blocks
-from tagloom.engine.training.reports import doctor
 from tagloom.engine.training.tuning import trials
 from tagloom.engine.training.tuning.timing import race
 
@@ -52,7 +53,7 @@ def test_a_true_gain_is_found_quickly_on_a_quiet_card_and_despite_an_interruptio
 def test_the_doctor_praises_no_attention_kernel_that_did_not_run(simulate, capsys):
     simulate(hollow=True)
     with fused_kernels():  # all attention is memory-efficient, whichever is asked for
-        doctor.print_diagnosis()
+        doctor.diagnose(Mock(answer=print))
     printed = capsys.readouterr().out
     assert "cuDNN's attention: changes nothing, it does not run" in printed
     assert "memory-efficient attention: changes nothing, torch takes it by itself" in printed

@@ -75,7 +75,7 @@ def test_the_validation_loss_is_the_mean_over_four_fixed_timesteps(tmp_path, dat
                 torch.tensor(mean) + torch.tensor(deviation) * posterior_noise, noise, time
             )
             with trainer.predictor.evaluating():
-                losses.append((trainer.predictor.predict(noisy, time, text, None) - noise).square().mean().item())
+                losses.append((trainer.predictor.predict(noisy, time, text) - noise).square().mean().item())
     assert Account.read(run).progress.validation[0] == pytest.approx(np.mean(losses), 1e-5)
 
 

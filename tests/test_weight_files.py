@@ -211,7 +211,7 @@ def test_flux_files_under_other_names_are_the_same_model(tmp_path, photo, flow, 
 
 def predicted(trainer, batch):
     with trainer.predictor.evaluating():
-        return trainer.predictor.predict(batch.noise, torch.tensor([0.4]), trainer.predictor.encode(batch.tokens), None)
+        return trainer.predictor.predict(batch.noise, torch.tensor([0.4]), trainer.predictor.encode(batch.tokens))
 
 
 @pytest.mark.parametrize("family", FLOW_FAMILIES)

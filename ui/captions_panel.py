@@ -99,7 +99,9 @@ class CaptionsPanel:
             warnings = "".join(markup.message(str(warning), "warning") for warning in dataset.warnings)
             return warnings + _draws(captions, 0, values) + _chances(captions, 0, "In this caption")
 
-        answer = {"chances": "", "tried": markup.attempt(of_scratch) if values.get("scratch", "").strip() else ""}
+        answer = {"chances": "", "tried": ""}
+        if values.get("scratch", "").strip():
+            answer["tried"] = markup.attempt(of_scratch)
         return {"preview": markup.attempt(of_image, values.get("data"))} | answer
 
     def _exposure(self, values: Values) -> dict[str, Any]:
@@ -112,9 +114,8 @@ class CaptionsPanel:
         verdict, whole = (
             markup.with_labels("\n".join(exposure_verdict(found, most))) for most in (20, len(found.tags))
         )
-        verdict = markup.message(verdict) + markup.folded(
-            "All of them", markup.message(whole) if whole != verdict else ""
-        )
+        folded = "" if whole == verdict else markup.message(whole)
+        verdict = markup.message(verdict) + markup.folded("All of them", folded)
         chart = markup.exposure(found.tags[:_TAGS_SHOWN], True)
         return {"exposure": f"<h3>In the dataset, rarest first</h3>{verdict}{chart}"}
 
@@ -137,4 +138,6 @@ def _draws(captions: CaptionSet, row: int, values: Values) -> str:
 def _chances(captions: CaptionSet, row: int, title: str) -> str:
     tags = sorted(own_exposure(captions, row).tags, key=lambda tag: tag.mean_position or 1e9)
     words = markup.message("How often each tag is seen, and its usual place among the tags.")
-    return f"<h3>{title}</h3>{words}{markup.exposure(tags[:200])}" if tags else ""
+    if tags:
+        return f"<h3>{title}</h3>{words}{markup.exposure(tags[:200])}"
+    return ""

@@ -108,7 +108,9 @@ class DatasetPanel:
         try:
             shelf = self._library.shelf(values)
             folders = shelf.folders
-            folder = values["subfolder"] if values.get("subfolder") in folders else _EVERY_FOLDER
+            folder = _EVERY_FOLDER
+            if values.get("subfolder") in folders:
+                folder = values["subfolder"]
             picked = [tag for tag in values.get("picked", []) if shelf.index.with_exactly(tag).any()]
             counts = shelf.index.counts(self._library.shown_rows({**values, "picked": picked, "subfolder": folder}))
         except (TagloomError, OSError):  # the report says why
@@ -117,8 +119,11 @@ class DatasetPanel:
             counts, key=lambda tag: _TAG_ORDERS[values.get("tag_order", "commonest first")](tag, counts[tag])
         )
         tags = dict.fromkeys([*ordered[:_TAGS_LISTED], *picked])
-        choices = [(f"{tag if len(tag) < 60 else tag[:58] + '…'} · {counts[tag]}", tag) for tag in tags]
-        of = f" ({_TAGS_LISTED} of {len(counts)})" if len(counts) > _TAGS_LISTED else ""
+        labels = (tag if len(tag) < 60 else tag[:58] + "…" for tag in tags)
+        choices = [(f"{label} · {counts[tag]}", tag) for label, tag in zip(labels, tags, strict=True)]
+        of = ""
+        if len(counts) > _TAGS_LISTED:
+            of = f" ({_TAGS_LISTED} of {len(counts)})"
         answer = {"picked": gr.update(choices=choices, label=f"Tick tags to see their images{of}")}
         answer["subfolder"] = gr.update(choices=[_EVERY_FOLDER, *folders])
         # Only where they must change, or they would overwrite a newer click.
@@ -139,10 +144,14 @@ class DatasetPanel:
             return {"gallery": [], "tiled": None, "rows": [], "paging": ""}
         shown = rows[(page - 1) * _PAGE_SIZE : page * _PAGE_SIZE]
         words = f"{len(rows)} of {len(examples)} images, page {page} of {pages}."
-        hint = " Click one to see its caption. What is dimmed is cropped off." if rows else ""
+        hint = ""
+        if rows:
+            hint = " Click one to see its caption. What is dimmed is cropped off."
         pairs = [(examples[row], check.framing_of(examples[row].path) if check else None) for row in shown]
         tiled = self._library.loads, [(example.path, example.name, framing) for example, framing in pairs]
-        tiles = {"gallery": _tiles(pairs), "tiled": tiled} if values.get("tiled") != tiled else {}
+        tiles = {}
+        if values.get("tiled") != tiled:
+            tiles = {"gallery": _tiles(pairs), "tiled": tiled}
         return tiles | {"rows": shown, "paging": markup.message(words + hint)}
 
 

@@ -38,7 +38,10 @@ class _Held(NamedTuple):
 
     @classmethod
     def of(cls, values: Values) -> "_Held":
-        held = cls(*json.loads(values["held"])) if values.get("held") else cls("", "", [], {})
+        if values.get("held"):
+            held = cls(*json.loads(values["held"]))
+        else:
+            held = cls("", "", [], {})
         held.drafts.pop(held.image, None)
         if held.image and (typed := [values.get(name, "") for name in _TEXTS]) != held.loaded:
             held.drafts[held.image] = [held.stamp, typed]
@@ -82,7 +85,10 @@ class Editor:
             files = self._sidecars(values)
             stamp = stamp_of(files)
             broken = broken_file(files)
-            loaded = ["", "", "", broken.text.replace("\r\n", "\n")] if broken else [*fields_of(files), ""]
+            if broken:
+                loaded = ["", "", "", broken.text.replace("\r\n", "\n")]
+            else:
+                loaded = [*fields_of(files), ""]
             notes = "" if broken else _notes(files)
         except (TagloomError, OSError) as error:
             warning = markup.message(markup.within(values.get("data"), str(error)), "warning")
@@ -137,7 +143,9 @@ def _showing(held: _Held, texts: list[str]) -> dict[str, Any]:
     visible = (not is_broken, not is_broken, bool(held.loaded[2]), is_broken)
     answer = {name: gr.update(value=text, visible=on) for name, text, on in zip(_TEXTS, texts, visible, strict=True)}
     names = ", ".join(os.path.basename(image) for image in held.drafts if image != held.image)
-    notice = f"Not saved yet: your changes to {names}. Go back there to save them." if names else ""
+    notice = ""
+    if names:
+        notice = f"Not saved yet: your changes to {names}. Go back there to save them."
     return answer | {"held": json.dumps(held), "unsaved": markup.message(notice, "warning")}
 
 

@@ -89,7 +89,9 @@ class Library:
     def model_paths(self, values: Values) -> dict[str, str]:
         """For the names in the host's lists."""
         chosen = {name: str(values.get(name, "")).strip() for name in MODEL_FILES}
-        listed = self.host.checkpoints() | (self.host.part_files() if any(map(chosen.get, PART_FILES)) else {})
+        listed = self.host.checkpoints()
+        if any(map(chosen.get, PART_FILES)):
+            listed = listed | self.host.part_files()
         paths = {name: listed.get(choice, choice) for name, choice in chosen.items()}
         for path in filter(None, paths.values()):
             self.host.check_model(path)

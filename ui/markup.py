@@ -12,6 +12,7 @@ from ..engine.dataset.exposure import RARELY, TagExposure
 from ..engine.dataset.views import LEGEND, Chip, Shown, data_url, thumbnail
 from ..engine.errors import TagloomError
 from ..engine.files import typed_path
+from ..engine.phrases import quantity
 from ..engine.report.report import best_step
 from ..engine.runs.account import Account, prompt_of
 from ..engine.runs.charts import HEIGHT, WIDTH, loss_chart
@@ -38,7 +39,8 @@ def within(data: object, text: str) -> str:
     if not data:
         return text
     path = typed_path(str(data))
-    return text.replace(os.path.join(path.parent if path.suffix.lower() in _LISTS else path, ""), "")
+    root = path.parent if path.suffix.lower() in _LISTS else path
+    return text.replace(os.path.join(root, ""), "")
 
 
 def attempt(render: Callable[[], str], data: object = None) -> str:
@@ -49,7 +51,9 @@ def attempt(render: Callable[[], str], data: object = None) -> str:
 
 
 def folded(title: str, html: str) -> str:
-    return f"<details><summary>{escape(title)}</summary>{html}</details>" if html else ""
+    if html:
+        return f"<details><summary>{escape(title)}</summary>{html}</details>"
+    return ""
 
 
 def bar(share: float, kind: str = "") -> str:
@@ -68,7 +72,9 @@ def shares(rows: Iterable[tuple[str, float, str]], rare: float = 0) -> str:
 def exposure(tags: Iterable[TagExposure], counted: bool = False) -> str:
     def facts(tag: TagExposure) -> str:
         place = f" · place {tag.mean_position:.1f}" if tag.mean_position else ""
-        return f"{tag.seen:.0%}{place}" + (f" · {tag.images} image{'' if tag.images == 1 else 's'}" if counted else "")
+        if counted:
+            return f"{tag.seen:.0%}{place} · {quantity(tag.images, 'image')}"
+        return f"{tag.seen:.0%}{place}"
 
     return shares(((tag.tag, tag.seen, facts(tag)) for tag in tags), RARELY)
 
@@ -102,7 +108,9 @@ def curves(account: Account) -> str:
         for line, colour, width in chart.lines
     )
     words = "".join(f'<text x="{x}" y="{y}" fill="{colour}">{text}</text>' for (x, y), text, colour in chart.words)
-    return f'<svg class="tagloom-chart" viewBox="0 0 {WIDTH} {HEIGHT}">{lines}{words}</svg>' if lines else ""
+    if lines:
+        return f'<svg class="tagloom-chart" viewBox="0 0 {WIDTH} {HEIGHT}">{lines}{words}</svg>'
+    return ""
 
 
 def samples(account: Account) -> str:

@@ -89,7 +89,9 @@ class ReportPanel:
     def _status(self, values: Values) -> dict[str, Any]:
         chore = self._chore
         name = self._measured.folder.name if self._measured else ""
-        words = markup.message(chore.words, chore.kind) if name == values.get("run") else ""
+        words = ""
+        if name == values.get("run"):
+            words = markup.message(chore.words, chore.kind)
         if chore.busy:
             words = markup.bar(chore.share) + markup.message(f"{name}: {chore.words}")
         return {

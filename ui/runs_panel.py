@@ -93,7 +93,10 @@ class RunsPanel:
             if values.get("other", _ALONE) not in (_ALONE, values["run"]):
                 runs.append(self._run(values, "other"))
             views = [_view(Account.read(run)) for run in runs]
-            return {"history": markup.beside(*views) + (_differences(*runs) if runs[1:] else "")}
+            history = markup.beside(*views)
+            if len(runs) > 1:
+                history += _differences(*runs)
+            return {"history": history}
         except (TagloomError, OSError) as error:
             return {"history": markup.message(str(error))}
 
@@ -108,13 +111,12 @@ class RunsPanel:
         if (offered := (account.run, list(saves), best, account.last_step)) == values.get("offered"):
             return {}
         labels = {step: f"step {step} (best)" if step == best else f"step {step}" for step in saves}
+        chosen = best if best in saves else max(saves, default=0)
         return {
             "recorded": markup.message(recorded, "table"),
             "offered": offered,
             "total": str(account.last_step),
-            "model_step": gr.update(
-                choices=list(labels.values()), value=labels.get(best if best in saves else max(saves, default=0))
-            ),
+            "model_step": gr.update(choices=list(labels.values()), value=labels.get(chosen)),
         }
 
     def _extend(self, values: Values) -> dict[str, Any]:
@@ -166,4 +168,6 @@ def _differences(first: Run, second: Run) -> str:
         values = [side.get(name, setting.default) for side in sides]
         if values[0] != values[1]:
             rows.append([setting.label, *("" if value is None else str(value) for value in values)])
-    return markup.table(rows) if rows[1:] else markup.message("Their settings are the same.")
+    if rows[1:]:
+        return markup.table(rows)
+    return markup.message("Their settings are the same.")

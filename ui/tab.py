@@ -107,4 +107,8 @@ def _suspect(paths: list[str], event: gr.SelectData) -> str:
 
 
 def _open(rows: list[int], event: gr.SelectData) -> tuple[Any, Any]:
-    return rows[event.index] + 1 if event.index < len(rows) else gr.update(), gr.update(selected="captions")
+    if event.index < len(rows):
+        image = rows[event.index] + 1
+    else:
+        image = gr.update()
+    return image, gr.update(selected="captions")

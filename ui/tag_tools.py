@@ -12,6 +12,7 @@ from ..engine.dataset.editing.undo import last_step, undo
 from ..engine.errors import TagloomError
 from ..engine.files import typed_path
 from ..engine.jobs.events import Watcher
+from ..engine.phrases import quantity
 from ..engine.settings import SETTINGS, DatasetSettings, schema
 from ..engine.settings.editing import TAGGERS, EditSettings, TaggerSettings
 from ..engine.tagging.tagging import tag_images
@@ -80,7 +81,7 @@ class TagTools:
             words = markup.message(markup.within(values.get("data"), str(error)), "warning")
             return {"planned": words, "apply": gr.update(value="Apply", interactive=False)}
         count = plan.changed if plan else 0
-        button = f"Change {count} image{'' if count == 1 else 's'}" if count else "Apply"
+        button = f"Change {quantity(count, 'image')}" if count else "Apply"
         words = plan.describe(done=False) if plan else ""
         return {"planned": markup.message(words), "apply": gr.update(value=button, interactive=bool(count))}
 
@@ -151,8 +152,9 @@ class TagTools:
 
     def _status(self, _: Values) -> dict[str, Any]:
         chore = self._host.tagging
+        bar = markup.bar(chore.share) if chore.busy else ""
         return {
-            "tagging": (markup.bar(chore.share) if chore.busy else "") + markup.message(chore.words, chore.kind),
+            "tagging": bar + markup.message(chore.words, chore.kind),
             "tag": gr.update(interactive=not chore.busy),
             "stop_tagging": gr.update(interactive=chore.busy),
             "revision": str(self._library.revision),

@@ -211,20 +211,31 @@ class TrainPanel:
         answer["resume"]["value"] = f"Resume {run.folder.name}" if run and resumable else "Resume"
         if not progress:
             return answer | {"status": "", "pictures": "", "pictured": None}
-        words = account.describe() if account and not busy else progress.describe()
+        if account and not busy:
+            words = account.describe()
+        else:
+            words = progress.describe()
         failed = progress.status == "failed" or bool(account and account.status == "failed" and not busy)
-        parts = [
-            markup.heading(run.folder.name) if run else "",
-            markup.bar(progress.done / max(progress.total, 1)) if busy else "",
-            markup.message(words, "error" if failed else "note"),
-            markup.message("Saving and stopping…" if training.stopping else ""),
-            markup.message(_RESUMING if resumable else ""),
-            markup.message(training.outcome if account and account.result else "", "done"),
-            *map(markup.message, [*progress.notes, *(account.describe_best() if account else ())]),
-            markup.curves(account) if account else "",
-        ]
+        parts = []
+        if run:
+            parts.append(markup.heading(run.folder.name))
+        if busy:
+            parts.append(markup.bar(progress.done / max(progress.total, 1)))
+        parts.append(markup.message(words, "error" if failed else "note"))
+        if training.stopping:
+            parts.append(markup.message("Saving and stopping…"))
+        if resumable:
+            parts.append(markup.message(_RESUMING))
+        if account and account.result:
+            parts.append(markup.message(training.outcome, "done"))
+        parts += map(markup.message, progress.notes)
+        if account:
+            parts += map(markup.message, account.describe_best())
+            parts.append(markup.curves(account))
         if values.get("pictured") != (pictured := f"{run} {len(progress.samples)} {busy}"):  # pictures are sent once
-            pictures = markup.attempt(lambda: markup.samples(account)) if account else ""
+            pictures = ""
+            if account:
+                pictures = markup.attempt(lambda: markup.samples(account))
             answer |= {"pictures": pictures + markup.message(training.report), "pictured": pictured}
         return answer | {"status": "".join(parts)}
 
@@ -245,7 +256,9 @@ def _over_a_recipe(name: str, unfold: Callable[[Values], dict[str, Any]], values
 
 def _without_epochs(values: Values) -> dict[str, Any]:
     """Epochs is folded away, so it must not end the run before the steps that were just typed."""
-    return {"epochs": ""} if str(values.get("steps", "")).strip() else {}
+    if str(values.get("steps", "")).strip():
+        return {"epochs": ""}
+    return {}
 
 
 def _fitting_sizes(values: Values) -> dict[str, Any]:

@@ -49,7 +49,10 @@ class Training(Background):
         self._train(self.run)
 
     def _ended(self, failure: str | None) -> None:
-        self.progress = Progress("failed", message=failure) if failure else Progress("stopped")
+        if failure:
+            self.progress = Progress("failed", message=failure)
+        else:
+            self.progress = Progress("stopped")
 
     def _count(self, done: int, total: int) -> None:
         self.progress = Progress(phase="Checking images", done=done, total=total)

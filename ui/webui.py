@@ -62,7 +62,8 @@ class Webui(Host):
         self._check_allowed(map(typed_path, filter(None, (settings.data, settings.regularisation_data))))
         dataset = super().read_dataset(settings)
         used = [*dataset.files, *(example.path for example in dataset.examples)]  # lists and links point anywhere
-        self._check_allowed(map(Path, {path if os.path.islink(path) else os.path.dirname(path) for path in used}))
+        places = {path if os.path.islink(path) else os.path.dirname(path) for path in used}
+        self._check_allowed(map(Path, places))
         return dataset
 
     def models_folder(self, whole_models: bool) -> Path:

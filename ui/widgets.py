@@ -23,9 +23,10 @@ class Form:
         return self.widgets[name]
 
     def add(self, name: str, kind: Any, *arguments: Any, **options: Any) -> Any:
-        widget = (
-            kind(*arguments, **options) if kind is gr.State else kind(*arguments, elem_id=f"tagloom-{name}", **options)
-        )
+        if kind is gr.State:
+            widget = kind(*arguments, **options)
+        else:
+            widget = kind(*arguments, elem_id=f"tagloom-{name}", **options)
         widget.do_not_save_to_config = True  # the webui would freeze today's defaults in ui-config.json
         self.widgets[name] = widget
         return widget
@@ -36,12 +37,17 @@ class Form:
             value = shown(name, setting.default) if table is SETTINGS else setting.default
             common = {"label": setting.label, "info": with_labels(setting.help)}
             if setting.choices or value == "auto":
-                choices = (["auto"] if setting.default is None else []) + list(setting.choices or ("on", "off"))
+                choices = list(setting.choices or ("on", "off"))
+                if setting.default is None:
+                    choices.insert(0, "auto")
                 self.add(name, gr.Radio, choices, value=value, **common)
             elif setting.kind is bool:
                 self.add(name, gr.Checkbox, value, **common)
             elif isinstance(value, str):  # Gradio 3 shows an empty number as 0
-                lines = {"lines": 2, "max_lines": 16} if name == "sample_prompts" else {"max_lines": 1}
+                if name == "sample_prompts":
+                    lines = {"lines": 2, "max_lines": 16}
+                else:
+                    lines = {"max_lines": 1}
                 self.add(name, gr.Textbox, value, **lines, **common)
             else:
                 self.add(name, gr.Number, value, step=1 if setting.kind is int else 0.01, **common)
@@ -113,4 +119,6 @@ def shown(name: str, value: Any) -> Any:
         return value
     if setting.kind is bool:
         return _TRUTHS[value]
-    return ("auto" if setting.choices else "") if value is None else str(value)
+    if value is not None:
+        return str(value)
+    return "auto" if setting.choices else ""

@@ -28,7 +28,9 @@ def take_turns(draft: Draft, limit: LimitSettings) -> None:
     ended = np.logical_or.accumulate(draft.sentences & begun, axis=1)
     fixed = (draft.roles <= Role.KEPT) | (draft.sentences & ~begun)
     # A tag of weight 0 is meant to come last, so it gets no turn.
-    movable = draft.tags & ~fixed & ~ended & (draft.weights > 0) & (draft.option("shuffle_tags", 1) > 0)
+    has_weight = draft.weights > 0
+    shuffles = draft.option("shuffle_tags", 1) > 0
+    movable = draft.tags & ~fixed & ~ended & has_weight & shuffles
     token_room = limit.room - (joined * fixed).sum(axis=1)
     if limit.truncate != "hard":  # breaking between tags may waste the end of each chunk but the last
         longest = (joined * (joined <= limit.chunk) * (movable | (draft.roles == Role.KEPT))).max(axis=1)

@@ -74,14 +74,10 @@ class Caption(NamedTuple):
         rest = [piece for piece in rest if piece.text]
         check_tag_count(len(rest))
         kinds = tuple(piece.kind for piece in (main, *rest))
-        return cls(
-            main.text,
-            tuple(piece.text for piece in rest),
-            tuple(piece.weight for piece in rest),
-            tail,
-            kinds=kinds if any(kinds) else (),
-            more_mains=len([piece for piece in rest if piece.is_main]),
-        )
+        tags = tuple(piece.text for piece in rest)
+        weights = tuple(piece.weight for piece in rest)
+        mains = [piece for piece in rest if piece.is_main]
+        return cls(main.text, tags, weights, tail, kinds=kinds if any(kinds) else (), more_mains=len(mains))
 
     @property
     def body(self) -> list[Piece]:
@@ -100,9 +96,13 @@ class Caption(NamedTuple):
 
     def to_json(self) -> dict[str, Any]:
         """Without what is as by default."""
-        fields = self._replace(weights=() if self.weights == even(len(self.tags)) else self.weights)._asdict()
+        fields = self._asdict()
+        if self.weights == even(len(self.tags)):
+            fields["weights"] = ()
         stored = {name: value for name, value in fields.items() if value != self._field_defaults[name]}
-        return stored | {"lines": [line.to_json() for line in self.lines]} if self.lines else stored
+        if self.lines:
+            return stored | {"lines": [line.to_json() for line in self.lines]}
+        return stored
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Caption":
@@ -128,7 +128,9 @@ def _visible(text: str) -> str:
         if re.search("[\0\ud800-\udfff]", text):
             raise TagloomError("garbled text in a caption", "Type it again. If it is a file's name, rename the file.")
         text = re.sub(r"\x1b\[[\d;]*m|[\x01-\x08\x0e-\x1b\x7f-\x9f]", "", text)  # a tagger's terminal colours
-    return text if text.isascii() else unicodedata.normalize("NFC", text.translate(_PLAIN))
+    if text.isascii():
+        return text
+    return unicodedata.normalize("NFC", text.translate(_PLAIN))
 
 
 def comma_pattern(separator: str | None) -> re.Pattern[str]:
@@ -144,7 +146,10 @@ def parse_caption(text: str, separator: str | None = None, keep_sentences: bool 
     text = blank_markers(text)
     if BARS in text and separator != BARS:
         head, middle, *rest = text.split(BARS)
-        body = _with_sentences(middle, separator) if keep_sentences else map(Piece, split_tags(middle, separator))
+        if keep_sentences:
+            body = _with_sentences(middle, separator)
+        else:
+            body = [Piece(tag) for tag in split_tags(middle, separator)]
         caption = Caption.of([Piece(_whole(head, separator)), *body], _whole("\n".join(rest), separator))
     else:
         caption = _without_bars(text, separator, keep_sentences)

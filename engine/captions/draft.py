@@ -168,6 +168,8 @@ class CaptionTable:
         places = np.arange(widths.max())
         cells = self._starts[rows, None] + np.minimum(places, widths - 1)
         pieces = self._pieces.take(cells) * (places < widths)
+        place_row = places.astype(np.int16)
+        statuses = np.where(pieces == 0, np.int8(TagStatus.ABSENT), np.int8(TagStatus.SEEN))
         return Draft(
             self._lexicon,
             keys,
@@ -176,9 +178,9 @@ class CaptionTable:
             over_length=np.zeros(len(rows), bool),
             pieces=pieces,
             weights=self._weights.take(cells),
-            places=np.tile(places.astype(np.int16), (len(rows), 1)),
+            places=np.tile(place_row, (len(rows), 1)),
             roles=self._roles.take(cells),
-            statuses=(pieces == 0) * np.int8(TagStatus.ABSENT),
+            statuses=statuses,
             kinds=self._kinds.take(cells),
         )
 

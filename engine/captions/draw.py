@@ -82,4 +82,6 @@ def describe(draws: Iterable[Draw]) -> Iterator[str]:
 
 def _abridged(sentence: str) -> str:
     words = sentence.split()
-    return sentence if len(words) <= 6 else " ".join([*words[:3], "…", *words[-2:]])
+    if len(words) <= 6:
+        return sentence
+    return " ".join([*words[:3], "…", *words[-2:]])

@@ -138,7 +138,8 @@ def _characters_so_far(draft: Draft) -> Ints:
     """The caption's length if it ended with each piece."""
     last, followed = draft.forms()
     characters = draft.lexicon.characters
-    steps = characters.take(followed // 2) + np.where(followed % 2 == JOINED, len(", "), len(" "))
+    joiner_lengths = np.where(followed % 2 == JOINED, len(", "), len(" "))
+    steps = characters.take(followed // 2) + joiner_lengths
     return np.cumsum(steps, axis=1) - steps + characters.take(last // 2)
 
 

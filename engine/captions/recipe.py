@@ -50,9 +50,9 @@ class CaptionRecipe:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "CaptionRecipe":
-        kinds: dict[str, Any] = STEPS | EARLIER_STEPS.get(stored.get("revision", 1), {})
+        kinds: dict[str, Any] = STEPS | EARLIER_STEPS.get(stored["revision"], {})
         steps = tuple(kinds[step["step"]].pick(step) for step in stored["steps"])
-        return cls(stored["seed"], steps, stored.get("spares_triggers", False))
+        return cls(stored["seed"], steps, stored["spares_triggers"])
 
     def to_json(self) -> dict[str, Any]:
         steps: tuple[Any, ...] = self.steps
@@ -69,7 +69,8 @@ class CaptionRecipe:
         if isinstance(step, Shuffle) and self.find(Limit) is not None:
             raise TagloomError("A shuffle comes after Token Truncate, so the same tags would always be cut. Swap them.")
         if isinstance(step, Shuffle) and self.find(Shuffle) is not None:
-            return replace(self, steps=tuple(s.merged(step) if isinstance(s, Shuffle) else s for s in self.steps))
+            merged = (own.merged(step) if isinstance(own, Shuffle) else own for own in self.steps)
+            return replace(self, steps=tuple(merged))
         if _name(step) in map(_name, self.steps) and not isinstance(step, TagRules):
             name = _name(step).replace("_", " ").title()
             raise TagloomError(f"These captions already went through {name}. Keep one.")

@@ -159,7 +159,9 @@ class TagRules(RuleSettings):
 
         def matches(entry: str) -> bool:
             table = TagTable([(entry, True)])
-            return matchable(entry) in names or ("*" in entry and any(table.get(tag, True) for tag in tags))
+            if matchable(entry) in names:
+                return True
+            return "*" in entry and any(table.get(tag, True) for tag in tags)
 
         return [entry for entry in self._names.entries + self._weights.entries if not matches(entry)]
 

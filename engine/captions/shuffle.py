@@ -27,7 +27,9 @@ class Shuffle(ShuffleSettings):
     def heeds_weights(self, caption: Caption) -> bool:
         if caption.weighted:
             return self.weighted_shuffle and caption.shuffle_tags is not False
-        return self.shuffle_tags if caption.shuffle_tags is None else caption.shuffle_tags
+        if caption.shuffle_tags is None:
+            return self.shuffle_tags
+        return caption.shuffle_tags
 
     def mark_kept(self, draft: Draft) -> None:
         is_free = self._by_weight(draft) & (draft.option("use_keep_tags") == 0)
@@ -47,7 +49,10 @@ class Shuffle(ShuffleSettings):
         moving = self.mark_shuffled(draft)
         if not moving.any():
             return
-        weights = draft.weights if self.weighted_shuffle else np.where(draft.option("weighted"), 1, draft.weights)
+        if self.weighted_shuffle:
+            weights = draft.weights
+        else:
+            weights = np.where(draft.option("weighted"), 1, draft.weights)
         # Sorting by Gumbel noise less log weight draws without replacement in proportion to weight
         # (Efraimidis and Spirakis, 2006).
         ranks = np.log(-np.log(uniform(draft.keys.draw[:, None], "shuffle", draft.places)))

@@ -45,10 +45,15 @@ class SecondTagRules(TagRules):
         draft.statuses[wanted & later & np.isin(draft.pieces, lexicon.numbers(words))] = TagStatus.ABSENT
         mains = wanted & (draft.places == 0)
         leading = re.compile(re.escape(self._trigger) + r"(?![\w-])", re.IGNORECASE)
-        draft.pieces[mains] = lexicon.numbers(
-            self._trigger if main in ("", *words) else main if leading.match(main) else self._trigger + JOINER + main
-            for main in lexicon.texts[draft.pieces[mains]]
-        )
+
+        def with_trigger(main: str) -> str:
+            if main in ("", *words):
+                return self._trigger
+            if leading.match(main):
+                return main
+            return self._trigger + JOINER + main
+
+        draft.pieces[mains] = lexicon.numbers(map(with_trigger, lexicon.texts[draft.pieces[mains]]))
         draft.statuses[mains & (draft.statuses == TagStatus.ABSENT)] = TagStatus.SEEN
         draft.sort(draft.places > 0)
 

@@ -48,7 +48,9 @@ def _mostly_phrases_from(clauses: Sequence[str], kinds: list[Clause]) -> list[in
     if len(phrases) == 1 and (first > _REACH or not is_long(clauses[first])):
         return []
     in_phrases = sum(len(clauses[number]) for number in phrases)
-    return [first] if 2 * in_phrases >= sum(map(len, clauses[first:])) else []
+    if 2 * in_phrases >= sum(map(len, clauses[first:])):
+        return [first]
+    return []
 
 
 def _start(clauses: Sequence[str], kinds: list[Clause], sign: int, earliest: int) -> int:
@@ -68,7 +70,9 @@ def _start(clauses: Sequence[str], kinds: list[Clause], sign: int, earliest: int
         elif found is None and first == earliest:
             return earliest
         else:
-            return start - 1 if kinds[start] == Clause.LINKED and found != start - 1 else start
+            if kinds[start] == Clause.LINKED and found != start - 1:
+                return start - 1
+            return start
     return start
 
 
@@ -84,7 +88,9 @@ def _end(clauses: Sequence[str], kinds: list[Clause], known: range, closed: bool
         return len(clauses)
     # A short description with tags behind it, as BLIP and a tagger write together.
     is_description = end - known.start == 1 and clauses[known.start].islower()
-    return end if is_description or len(clauses) - end >= _TAGS_BEHIND else len(clauses)
+    if is_description or len(clauses) - end >= _TAGS_BEHIND:
+        return end
+    return len(clauses)
 
 
 def _is_capital(clause: str) -> bool:

@@ -26,7 +26,10 @@ class Variants(VariantSettings):
 
     def longest(self, caption: Caption) -> list[Caption]:
         """Each line that may be drawn, with the longest choice of each wildcard."""
-        lines = map(caption.with_text, caption.lines) if self._takes_a_line(caption) else [caption]
+        if self._takes_a_line(caption):
+            lines = [caption.with_text(line) for line in caption.lines]
+        else:
+            lines = [caption]
         return [self._filled(line, lambda choices: max(choices, key=_token_count)) for line in lines]
 
     def _takes_a_line(self, caption: Caption) -> bool:
@@ -67,7 +70,11 @@ class Variants(VariantSettings):
                 opened[-1].append([])
             elif part == "}" and len(opened) > 1:
                 choices = list(map("".join, opened.pop()))
-                opened[-1][-1].append(pick(choices) if len(choices) > 1 else "{" + choices[0] + "}")
+                if len(choices) > 1:
+                    chosen = pick(choices)
+                else:
+                    chosen = "{" + choices[0] + "}"
+                opened[-1][-1].append(chosen)
             else:
                 opened[-1][-1].append(part[1:-1] if part.startswith("{{") else part)
         return "{".join("|".join(map("".join, choices)) for choices in opened)

@@ -55,7 +55,10 @@ class CaptionSet:
 
     def joined(self, other: "CaptionSet") -> "CaptionSet":
         """Under this one's seed. Each keeps the tag rules that it starts with; all other steps must be the same."""
-        first, second = (self, other) if self.recipe.steps == other.recipe.steps else (self._ruled(), other._ruled())
+        if self.recipe.steps == other.recipe.steps:
+            first, second = (self, other)
+        else:
+            first, second = (self._ruled(), other._ruled())
         if first.recipe.steps != second.recipe.steps:
             raise TagloomError(
                 "The two sets went through different steps", "Join them first; only Tag Rules may differ."
@@ -76,7 +79,8 @@ class CaptionSet:
         tokenizer = tokenizer or self.recipe.limit.tokenizer or self.expected_tokenizer
         limit = self.recipe.limit
         grows = limit.grows and not limit.max_tokens and tokenizer == limit.counter and limit.chunk < limit.most
-        return replace(self, recipe=self.recipe.counted_by(tokenizer, self._room_needed() if grows else None))
+        room = self._room_needed() if grows else None
+        return replace(self, recipe=self.recipe.counted_by(tokenizer, room))
 
     def _room_needed(self) -> int:
         """For the longest caption. It is kept with the dataset, since previews ask at every redraw."""
@@ -196,6 +200,8 @@ def _in_blocks(widths: Ints) -> Iterator[slice]:
     start = 0
     while start < len(widths):
         widest = np.maximum.accumulate(widths[start : start + _BLOCK_CELLS // 2])
-        end = start + max(1, int((widest * np.arange(1, len(widest) + 1) <= _BLOCK_CELLS).sum()))
+        cells = widest * np.arange(1, len(widest) + 1)  # of a block that ends at each draw
+        fitting = int(np.count_nonzero(cells <= _BLOCK_CELLS))
+        end = start + max(1, fitting)
         yield slice(start, end)
         start = end

@@ -41,7 +41,9 @@ class Dataset:
     def accepted(self) -> "Dataset":
         """This dataset fit for use, or one error that names every bad file."""
         if self.errors and not (self.skip_bad_files and self.examples):
-            remedy = ["Mend these files, or set skip_bad_files to leave them out."] if self.examples else []
+            remedy = []
+            if self.examples:
+                remedy = ["Mend these files, or set skip_bad_files to leave them out."]
             raise TagloomError("\n".join([*map(str, self.errors), *remedy]))
         if not any(example.multiply for example in self.examples):
             raise TagloomError("Every image has multiply 0, so there is nothing to train. Raise it for some.")

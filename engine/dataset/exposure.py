@@ -13,6 +13,7 @@ from ..captions.draft import Draft, Role, TagStatus
 from ..captions.lexicon import Ints
 from ..captions.recipe import CaptionRecipe
 from ..files import write_new
+from ..phrases import first_few
 from .caption_set import CaptionSet
 
 RARELY = 0.5
@@ -129,7 +130,9 @@ def _remedy(sums: dict[str, float], draws: float, recipe: CaptionRecipe) -> str:
         return "It is one of several lines or wildcard choices. Write it into more of them."
     if sums["dropped_out"] >= sums["cut"]:
         return "Dropout leaves it out. Lower tag_dropout or caption_dropout, or hold it with keep_tags."
-    room = "raise max_tokens" if recipe.limit.room < recipe.limit.most else "shorten the captions"
+    room = "shorten the captions"
+    if recipe.limit.room < recipe.limit.most:
+        room = "raise max_tokens"
     if sums["crowded"] > sums["cut"] / 2:
         return f"It does not fit behind the main prompt and the kept tags. Shorten it or them, or {room}."
     if sums["length"] > sums["cut"] / 2:
@@ -172,7 +175,7 @@ def exposure_verdict(exposure: Exposure, most: int = _SHOWN) -> Iterator[str]:
     for tag in tags[: len(remedies)]:
         groups.setdefault(remedies[tag.tag], []).append(f"{tag.tag} ({f'{tag.seen:.0%}' if tag.seen else 'never'})")
     for remedy, names in groups.items():
-        yield f"\n  {', '.join(names[:most])}" + (f" and {len(names) - most} more" if len(names) > most else "")
+        yield f"\n  {first_few(names, most)}"
         yield f"    {remedy}"
     if exposure.shortened:
         yield f"\nThe main prompt is cut short in {exposure.shortened} draws. Shorten it, or raise max_tokens."

@@ -11,7 +11,9 @@ from .dataset import Dataset, Example
 
 def joined(first: Dataset, second: Dataset) -> Dataset:
     """The second's images are named after its folder too, since an image's name keys its chances."""
-    folder = os.path.basename(str(second.sources[0].data)) if second.sources else "images"
+    folder = "images"
+    if second.sources:
+        folder = os.path.basename(str(second.sources[0].data))
     taken = {example.name for example in first.examples}
     added = list(second.examples)
     while True:

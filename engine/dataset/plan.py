@@ -85,7 +85,9 @@ class Plan:
         return Fraction(max(images, 1), max(self.batches_for(epochs), 1))
 
     def batches_for(self, epochs: int) -> int:
-        return self.batches_in(0) * epochs if self._alike else sum(map(self.batches_in, range(epochs)))
+        if self._alike:
+            return self.batches_in(0) * epochs
+        return sum(map(self.batches_in, range(epochs)))
 
     def locate(self, done: int) -> tuple[int, int]:
         """The epoch and batch that come after `done` batches."""

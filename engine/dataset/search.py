@@ -67,7 +67,10 @@ class TagIndex:
     def with_tag(self, pattern: str) -> np.ndarray:
         """A mask of the rows. A * matches any text. Like a trigger, it may stand within a main prompt or a sentence."""
         table = TagTable([(pattern, True)])
-        names = [name for name in self._spellings if table.get(name, True)] if "*" in pattern else [matchable(pattern)]
+        if "*" in pattern:
+            names = [name for name in self._spellings if table.get(name, True)]
+        else:
+            names = [matchable(pattern)]
         found = np.zeros(len(self.examples), bool)
         for tag in (tag for name in names for tag in self._spellings.get(name, ())):
             found[self._rows[tag]] = True

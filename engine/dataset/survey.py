@@ -29,7 +29,8 @@ def survey(
     errors = list(dataset.errors)
     index = Index("\0".join(str(source.data) for source in dataset.sources))
     seen = {} if memory is None else memory
-    known = {} if (remembered := bool(seen)) else index.load("pictures")
+    remembered = bool(seen)
+    known = {} if remembered else index.load("pictures")
     inspected = ahead(lambda e: seen.get(e.path) or _inspect(known, masks, e), used, THREADS, 4 * THREADS)
     for done, (example, found) in enumerate(zip(used, inspected, strict=True), 1):
         seen[example.path] = found

@@ -64,14 +64,12 @@ def show_draw(captions: CaptionSet, row: int, epoch: int) -> Shown:
     (draw,) = alone.read(picks, draft)
     roles = np.where(draft.sentences, Role.SENTENCE, draft.roles)
     columns = (draft.lexicon.texts[draft.pieces], roles, draft.statuses, draft.weights)
-    chips = [
-        Chip(
-            text,
-            {TagStatus.SEEN: _ROLES[role], TagStatus.DROPPED_OUT: "out"}.get(status, "cut"),
-            (f"{weight:g}" if weight != 1 else ""),
-        )
-        for text, role, status, weight in zip(*(column[draft.real].tolist() for column in columns), strict=True)
-    ]
+    cells = zip(*(column[draft.real].tolist() for column in columns), strict=True)
+    chips = []
+    for text, role, status, weight in cells:
+        styles = {TagStatus.SEEN: _ROLES[role], TagStatus.DROPPED_OUT: "out"}
+        shown_weight = "" if weight == 1 else f"{weight:g}"
+        chips.append(Chip(text, styles.get(status, "cut"), shown_weight))
     if first_cut := next((place for place, chip in enumerate(chips) if chip.kind == "cut"), 0):
         chips.insert(first_cut, Chip("limit", "limit", ""))
     remarks = " · the main prompt is cut short" if draw.shortened else ""

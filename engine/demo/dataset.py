@@ -44,10 +44,12 @@ def write_dataset(folder: Path) -> None:
     looks = list(product(COLOURS, RADII, GROUNDS))
     _write_scenes(folder / "zib", (Scene("cross", *look) for look in looks))
     # Without reminders, the model would turn every shape into a cross.
-    _write_scenes(
-        folder / "reminders",
-        (Scene(s, *looks[(7 * n + 5 * m + 2) % 20]) for n, s in enumerate(SHAPES) for m in range(4)),
-    )
+    reminders = []
+    for number, shape in enumerate(SHAPES):
+        for copy in range(4):
+            look = looks[(7 * number + 5 * copy + 2) % 20]
+            reminders.append(Scene(shape, *look))
+    _write_scenes(folder / "reminders", reminders)
 
 
 def write_shapes(folder: Path) -> None:
@@ -55,7 +57,8 @@ def write_shapes(folder: Path) -> None:
     folder.mkdir(parents=True)
     for number, (shape, colour) in enumerate(product(SHAPES[:3], list(COLOURS)[:4])):
         layout, size = list(_FORMATS.items())[number % 3]
-        scene = Scene(shape, colour, "large" if number % 4 < 2 else "small", GROUNDS[number % 2])
+        shape_size = "large" if number % 4 < 2 else "small"
+        scene = Scene(shape, colour, shape_size, GROUNDS[number % 2])
         main = f"a {shape}"
         tags = [*scene.tags, f"{layout} picture"]
         stem = f"{colour}_{shape}"

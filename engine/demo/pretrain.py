@@ -59,11 +59,9 @@ def _train_vae(vae: Any) -> None:
         # Latents that look like a thumbnail are learnt quickly, and keep their scale.
         thumbnail = functional.pad(functional.avg_pool2d(pixels, 8), (0, 0, 0, 0, 0, 1))
         guide = ((latents - thumbnail).square().mean((0, 2, 3)) * torch.tensor([1, 1, 1, 0.01])).mean()
-        return (
-            functional.smooth_l1_loss(decoded, pixels, beta=0.1)
-            + 2 * guide
-            + 0.001 * (encoded.logvar + 4).square().mean()
-        )
+        reconstruction = functional.smooth_l1_loss(decoded, pixels, beta=0.1)
+        spread = (encoded.logvar + 4).square().mean()
+        return reconstruction + 2 * guide + 0.001 * spread
 
     with torch.no_grad():  # start at the scale that the latents will have
         vae.quant_conv.weight /= vae.config.scaling_factor
@@ -85,7 +83,7 @@ def _train_denoiser(model: StableDiffusion, vae: Any) -> None:
         time = (torch.rand(len(rows)) ** 0.7 * 1000).long()
         noise = torch.randn_like(clean)
         text = model.encode_text(torch.stack([_tokens(scenes[row]) for row in rows]))
-        prediction = model.predict(scheduler.add_noise(clean, noise, time), time, text, torch.zeros(len(rows), 6))
+        prediction = model.predict(scheduler.add_noise(clean, noise, time), time, text)
         return functional.mse_loss(prediction, scheduler.get_velocity(clean, noise, time))
 
     networks = nn.ModuleList([model.denoiser, *model.text_encoders.values()]).requires_grad_()
@@ -107,7 +105,9 @@ def _pixels(scenes: Iterable[Scene]) -> Tensor:
 def _tokens(scene: Scene) -> Tensor:
     """Tags in any order, some left out and some that mean nothing. One caption in ten is empty."""
     tags = [tag for tag in scene.tags if random.random() > 0.1] + random.sample(_FILLERS, random.randrange(3))
-    text = ", ".join([f"a {scene.shape}", *random.sample(tags, len(tags))]) if random.random() > 0.1 else ""
+    text = ""
+    if random.random() > 0.1:
+        text = ", ".join([f"a {scene.shape}", *random.sample(tags, len(tags))])
     ids = clip_tokenizer().encode(text).ids
     return torch.tensor([ids + [NO_TOKEN] * (CHUNK_TOKENS - len(ids))])
 

@@ -21,7 +21,9 @@ def recognise(picture: Image.Image) -> Scene:
     shape, size = kinds[overlaps.argmax()]
     fill = np.median(pixels[covered], 0) if covered.any() else ground
     colour = min(COLOURS, key=lambda name: np.linalg.norm(fill - ImageColor.getrgb(COLOURS[name])))
-    return Scene(shape if overlaps.max() > 0.75 else "none", colour, size, "white" if ground.mean() > 127 else "black")
+    if overlaps.max() <= 0.75:
+        shape = "none"
+    return Scene(shape, colour, size, "white" if ground.mean() > 127 else "black")
 
 
 @cache

@@ -16,6 +16,7 @@ from ..weights.filling import fill
 from ..weights.key_map import MissingWeight, read_mapped
 from ..weights.listing import Weights, list_weights
 from ..weights.places import Place
+from ..weights.storage import Storage
 from .checkpoint import Checkpoint, Config
 from .parts.layers import Compiler, Fused, fuse, uncompiled
 
@@ -70,8 +71,8 @@ class Model(ABC):
         """With the entry `guidance`, the model is distilled: samples set that in place of CFG."""
 
     @abstractmethod
-    def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning, geometry: Tensor) -> Tensor:
-        """`geometry` is [batch, 6]: the image's height and width, the crop's top and left, the bucket's size."""
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
+        """`conditioning` holds what `encode_text` gave, and the conditions of training/conditions.py."""
 
     @abstractmethod
     def lora_targets(self, text: bool, convolutions: bool = False, every_layer: bool = False) -> Targets:
@@ -130,20 +131,20 @@ class Model(ABC):
         """A LoRA file's tensors under the names of `lora_targets`, whichever trainer wrote it."""
         return tensors
 
-    def eight_bit_layers(self) -> list[str]:
-        """The paths of the denoiser's layers that can be held in 8 bits."""
+    def quantisable_layers(self) -> list[str]:
+        """The paths of the denoiser's layers that a `Storage` may hold."""
         inner = {layer for block in self.blocks() for layer in block.modules() if isinstance(layer, nn.Linear)}
         return [path for path, layer in self.denoiser.named_modules() if layer in inner]
 
     def load_denoiser(
-        self, device: torch.device, dtype: torch.dtype, eight_bit: bool = False, swapped: Collection[int] = ()
+        self, device: torch.device, dtype: torch.dtype, storage: Storage | None = None, swapped: Collection[int] = ()
     ) -> None:
         """Fill it with frozen weights. The matrices of the `swapped` blocks stay in RAM."""
         self.like = torch.empty(0, device=device, dtype=dtype)
         paths = {module: path for path, module in self.denoiser.named_modules()}
         in_ram = tuple(f"{paths[block]}." for number, block in enumerate(self.blocks()) if number in swapped)
-        narrowed = set(self.eight_bit_layers()) if eight_bit else set()
-        self.load(self.denoiser, self.denoiser_part, device, dtype, eight_bit=narrowed, in_ram=in_ram)
+        storages = dict.fromkeys(self.quantisable_layers(), storage) if storage else {}
+        self.load(self.denoiser, self.denoiser_part, device, dtype, storages=storages, in_ram=in_ram)
         for block in self.blocks():
             block.forward = self.block_forward(block, uncompiled)
 
@@ -154,7 +155,10 @@ class Model(ABC):
     def load(self, network: nn.Module, part: str, device: torch.device, dtype: torch.dtype, **options: Any) -> None:
         """On the meta device it reads nothing. `options` are those of `fill`."""
         expected = network.state_dict()
-        named = expected.items() if device.type == "meta" else self.read(part, expected)
+        if device.type == "meta":
+            named = iter(expected.items())
+        else:
+            named = self.read(part, expected)
         with blaming(self.checkpoint.source(part)):
             fill(network, named, device, dtype, **options)
 
@@ -163,9 +167,9 @@ class Model(ABC):
     ) -> Iterator[tuple[str, Tensor]]:
         """From the checkpoint, unless other `weights` are given."""
         try:
-            yield from read_mapped(
-                self.weights(part) if weights is None else weights, expected, partial(self.place, part)
-            )
+            if weights is None:
+                weights = self.weights(part)
+            yield from read_mapped(weights, expected, partial(self.place, part))
         except MissingWeight as missing:
             remedy = "Use a complete file of the usual layout."
             raise TagloomError(f"the {part} lacks {missing.args[0]}", remedy, self.checkpoint.source(part)) from None

@@ -110,7 +110,9 @@ def _put_layer_filter(recipe: Translation) -> None:
 
 
 def _listed(value: Any) -> list[str]:
-    return list(map(str, value)) if isinstance(value, list) else []
+    if isinstance(value, list):
+        return list(map(str, value))
+    return []
 
 
 def _put_training(recipe: Translation, optimizer_arguments: dict[str, Any]) -> None:
@@ -120,7 +122,9 @@ def _put_training(recipe: Translation, optimizer_arguments: dict[str, Any]) -> N
     put_optimizer_arguments(recipe, optimizer, usual | optimizer_arguments, *keys)
     rate = recipe.number("train.lr", 1e-6)
     finds_rate = OPTIMIZERS[optimizer].finds_rate
-    recipe.put("learning_rate", 1 if finds_rate and rate < 0.1 else rate, "train.lr")
+    if finds_rate and rate < 0.1:
+        rate = 1
+    recipe.put("learning_rate", rate, "train.lr")
     _put_steps(recipe, "steps", "train.steps", 1000)
     recipe.put("warmup_steps", 0)
     recipe.choose("train.lr_scheduler", "schedule", _SCHEDULES)

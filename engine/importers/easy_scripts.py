@@ -49,13 +49,17 @@ def _module(source: dict[str, Any]) -> str:
         return "lycoris.kohya"
     if "unit" in arguments:
         return "networks.dylora"
-    return "networks.lora_flux" if "guidance_scale" in source else "networks.lora"
+    if "guidance_scale" in source:
+        return "networks.lora_flux"
+    return "networks.lora"
 
 
 def _as_text(value: Any) -> str:
     if isinstance(value, list):
         return ",".join(map(str, value))
-    return str(value).capitalize() if value in ("true", "false") else str(value)
+    if value in ("true", "false"):
+        return str(value).capitalize()
+    return str(value)
 
 
 def _refuse_rates_of_zero(recipe: Translation, written: dict[str, Any]) -> None:

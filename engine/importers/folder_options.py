@@ -35,7 +35,9 @@ _OF_FOLDERS_ALONE = {
 def put_folder_options(recipe: Translation) -> None:
     """What they do not agree on stays tied to them."""
     path = recipe.find(recipe.settings.get("data"), CONFIG_SUFFIXES)
-    subsets = [_parsed(recipe, subset) for subset in read_subsets(path)] if path else []
+    subsets = []
+    if path:
+        subsets = [_parsed(recipe, subset) for subset in read_subsets(path)]
     subsets = [subset for subset in subsets if subset.get("num_repeats", 1)]
     for name, key in _SETTINGS.items():
         if not any(key in subset for subset in subsets):

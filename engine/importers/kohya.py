@@ -132,7 +132,9 @@ def _have_repeats(recipe: Translation, dataset_config: Any) -> list[bool]:
 def _arguments(recipe: Translation, key: str) -> dict[str, Any]:
     value = recipe.take(key, "")
     try:
-        return split_arguments(" ".join(map(str, value)) if isinstance(value, list) else str(value))
+        if isinstance(value, list):
+            value = " ".join(map(str, value))
+        return split_arguments(str(value))
     except TagloomError:
         recipe.refuse(key)
         return {}
@@ -227,7 +229,10 @@ def _put_flow(recipe: Translation) -> None:
     elif sampling != "flux_shift":
         recipe.put("timestep_shift", 1, "timestep_sampling")
     recipe.copy("sigmoid_scale", "sigmoid_scale")
-    neutral = ("uniform", "none") if sampling == "sigma" else ("uniform", "none", "logit_normal", "mode")
+    if sampling == "sigma":
+        neutral = ["uniform", "none"]
+    else:
+        neutral = ["uniform", "none", "logit_normal", "mode"]
     recipe.require("weighting_scheme", *neutral)
     if is_flux:  # kohya's defaults for these two are not FLUX's
         if recipe.word("model_prediction_type") != "raw":

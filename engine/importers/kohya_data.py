@@ -18,7 +18,9 @@ def put_data(recipe: Translation) -> None:
     resolutions = []
     for key in ("train_data_dir", "in_json", "dataset_config"):
         recipe.copy(key, "data")
-    given = read_subsets(typed_path(recipe.other_data)) if recipe.other_data else []
+    given = []
+    if recipe.other_data:
+        given = read_subsets(typed_path(recipe.other_data))
     if given:  # it takes the place of the recipe's own dataset config
         recipe.put("data", recipe.other_data, "dataset_config")
         resolutions = _take_dataset_config(recipe, given)
@@ -27,7 +29,10 @@ def put_data(recipe: Translation) -> None:
             text = read_text(path)
             is_toml = path.suffix.lower() == ".toml"
             recipe.put("data", path, "dataset_config")
-            content = parse_toml(str(path), text) if is_toml else parse_json(str(path), text, numbers_as_text=False)
+            if is_toml:
+                content = parse_toml(str(path), text)
+            else:
+                content = parse_json(str(path), text, numbers_as_text=False)
             resolutions = _take_dataset_config(recipe, subsets_of(table(content)))
         else:  # its sizes and its batch size stay unknown
             recipe.refuse("dataset_config")

@@ -102,4 +102,6 @@ def _would_use_tucker(recipe: Translation) -> bool:
 
 
 def _listed(value: Any) -> list[str]:
-    return list(map(str, value)) if isinstance(value, list) else str(value).split()
+    if isinstance(value, list):
+        return list(map(str, value))
+    return str(value).split()

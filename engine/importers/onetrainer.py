@@ -158,7 +158,11 @@ def _put_optimizer(recipe: Translation) -> None:
         given["eps1"] = given.get("eps", 1e-30)
     elif optimizer == "adafactor" and "eps" in given:
         given["eps"] = (given["eps"], given.get("eps2", 1e-3))
-    if betas := [given[f"beta{n}"] for n in ((1, 2, 3) if optimizer == "came" else (1, 2)) if f"beta{n}" in given]:
+    if optimizer == "came":
+        beta_names = ["beta1", "beta2", "beta3"]
+    else:
+        beta_names = ["beta1", "beta2"]
+    if betas := [given[name] for name in beta_names if name in given]:
         given["betas"] = betas
     known = [*OPTIMIZERS[optimizer].options.split(), "weight_decay"]
     for name in (name for name in _OPTIMIZER_EXTRAS if name not in known):
@@ -185,7 +189,10 @@ def _put_optimizer(recipe: Translation) -> None:
 def _put_text_encoders(recipe: Translation) -> None:
     if recipe.is_flow and recipe.family != "flux":  # it trains none of theirs, whatever the file says
         return
-    encoders = ["text_encoder", "text_encoder_2"] if recipe.family in ("sdxl", "flux") else ["text_encoder"]
+    if recipe.family in ("sdxl", "flux"):
+        encoders = ["text_encoder", "text_encoder_2"]
+    else:
+        encoders = ["text_encoder"]
     if recipe.family == "flux":
         for encoder in encoders:
             recipe.require(f"{encoder}.include", True)

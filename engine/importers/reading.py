@@ -44,7 +44,9 @@ def read_recipe(path: Path, may_read: MayRead = bool, data: str | None = None) -
         refused = [key.strip() for key in (values.pop("not_honoured", None) or "").split(",") if key.strip()]
         return Imported(values | {"data": data} if data else values, refused, [], trainer, [])
     if not trainer or trainer not in _TRANSLATORS:
-        cause = f"a recipe of {trainer}, which Tagloom does not read" if trainer else "no recipe that Tagloom knows"
+        cause = "no recipe that Tagloom knows"
+        if trainer:
+            cause = f"a recipe of {trainer}, which Tagloom does not read"
         remedy = f"It reads those of {', '.join(_TRANSLATORS)}. Or type the values as Tagloom's own settings."
         raise TagloomError(cause, remedy, path)
     return _translated(Translation(content, path, may_read, trainer, data), *_TRANSLATORS[trainer])

@@ -27,7 +27,9 @@ class Imported(NamedTuple):
 
     def values(self) -> dict[str, Any]:
         """With what stops training until the user accepts it."""
-        return self.settings | {"not_honoured": ", ".join(self.not_honoured)} if self.not_honoured else self.settings
+        if self.not_honoured:
+            return self.settings | {"not_honoured": ", ".join(self.not_honoured)}
+        return self.settings
 
     def describe(self) -> list[str]:
         lines = [self.heading(), ""]
@@ -80,7 +82,9 @@ class Translation:
     @property
     def loses_its_data(self) -> bool:
         own = self.settings.get("data")
-        return bool(self.other_data and own) and typed_path(str(self.other_data)) != typed_path(str(own))
+        if not (self.other_data and own):
+            return False
+        return typed_path(str(self.other_data)) != typed_path(str(own))
 
     def rename(self, names: Mapping[str, str]) -> None:
         """The file's own names, each with the key that it stands for. Beside that key it stays unread."""
@@ -110,7 +114,9 @@ class Translation:
     def take(self, key: str, default: Any = None) -> Any:
         self._heeded.add(key)
         value = self.source.get(key)
-        return default if value is None or str(value).strip() in ("", "None") else value
+        if value is None or str(value).strip() in ("", "None"):
+            return default
+        return value
 
     def is_on(self, key: str, default: bool = False) -> bool:
         return is_on(self.take(key, default))
@@ -203,7 +209,10 @@ class Translation:
 
     def _unusable(self) -> set[str]:
         """Settings that conflict with earlier ones, and those that would do nothing."""
-        foreign = set(foreign_settings(FAMILIES[self.family])) if self.family else set()
+        if self.family:
+            foreign = set(foreign_settings(FAMILIES[self.family]))
+        else:
+            foreign = set()
         if self.settings.get("train_text_encoder") and "train_text_encoder" in foreign:
             self.refuse(*self._origins["train_text_encoder"])
         accepted: dict[str, Any] = {}

@@ -73,7 +73,9 @@ class Progress:
 
     def describe(self) -> str:
         if self.ended:
-            return self.message if self.status == "failed" else f"{self.status.capitalize()} at step {self.step}."
+            if self.status == "failed":
+                return self.message
+            return f"{self.status.capitalize()} at step {self.step}."
         parts = [f"{self.phase} {self.done} / {self.total}" if self.total else f"{self.phase}…"]
         if self.seconds_per_step and self.loss is not None:
             left = tqdm.format_interval((self.total - self.done) * self.seconds_per_step)

@@ -50,7 +50,9 @@ def find_checkpoint(model: str | None) -> Checkpoint:
 def peek_checkpoint(model: str | None) -> Checkpoint | None:
     """None where finding it would take a download or a conversion."""
     path = typed_path(model or "")
-    return find_checkpoint(model) if model and path.exists() and path.suffix.lower() not in _PICKLES else None
+    if model and path.exists() and path.suffix.lower() not in _PICKLES:
+        return find_checkpoint(model)
+    return None
 
 
 def tokenizer_of(model: str) -> str:
@@ -99,7 +101,8 @@ def _converted(path: Path) -> Path:
     """A .safetensors copy in the cache, named by the content. A damaged one is made again."""
     copy = cache_folder() / "checkpoints" / _sha256(path)[:32] / "model.safetensors"
     mark = copy.with_name(COPY_MARK)
-    if not (copy.exists() and mark.exists() and mark.read_bytes() == _sha256(copy).encode()):
+    is_whole = copy.exists() and mark.exists() and mark.read_text("latin-1") == _sha256(copy)
+    if not is_whole:
         run_job(_CONVERTING, str(path), str(copy))
         mark.write_bytes(_sha256(copy).encode())
     return copy

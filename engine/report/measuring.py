@@ -17,13 +17,14 @@ from ..runs.charts import labelled_grid
 from ..runs.job import TrainingJob
 from ..runs.run import Run
 from ..settings.prompts import SamplePrompt
+from ..training.arithmetic import kept_arithmetic
 from ..training.machine.hardware import wait_for_cards
 from ..training.outputs.samples import draw_samples
 from ..training.placement.loading import load_predictor
 from ..training.placement.placement import Placement
 from ..training.placement.planner import Planned
 from ..training.predictor import Predictor
-from ..training.starting import keeping_arithmetic, load_to_fit, open_job
+from ..training.starting import load_to_fit, open_job
 from ..training.tuning.record import Trial, TuningRecord
 from ..training.tuning.ways import PREFETCHING
 from .prober import TIMES, Prober
@@ -68,7 +69,7 @@ def _measure(run: Run, budget: int, watch: Watcher) -> Report:
     if not probes.chosen:
         raise TagloomError(f"{budget} passes are too few for {len(saves)} saves", "Allow more passes.")
     model, cache, hardware = open_job(job, watch)
-    settings, _ = keeping_arithmetic(job.settings, next(reversed(run.states()), None))
+    settings, storages, _ = kept_arithmetic(job.settings, next(reversed(run.states()), None))
 
     def load_as(model: Model, planned: Planned) -> tuple[Predictor, Placement]:
         placement = planned.placement
@@ -76,9 +77,12 @@ def _measure(run: Run, budget: int, watch: Watcher) -> Report:
         placement = replace(placement, prefetch=settings.autotune and not prefetching.failure)
         return load_predictor(model, settings, hardware, placement, job.captions.recipe.seed)[0], placement
 
-    predictor, placement = load_to_fit(job, settings, model, hardware, load_as, note=lambda _: None)
+    predictor, placement = load_to_fit(job, settings, storages, model, hardware, load_as, note=lambda _: None)
     hardware.confine(False)  # nothing here could plan again
-    at_once = placement.images_at_once if placement.checkpointed or placement.swapped else len(TIMES)
+    if placement.checkpointed or placement.swapped:
+        at_once = placement.images_at_once
+    else:
+        at_once = len(TIMES)
     prober = Prober(job, predictor, cache, probes.chosen, probes.trigger, at_once)
     counter = _Passes(prober.passes * (len(saves) + 1) + drawing, watch)
     measured = [prober.measure(lambda more: counter.count("Measuring", more))]
@@ -88,17 +92,19 @@ def _measure(run: Run, budget: int, watch: Watcher) -> Report:
         measured.append(prober.measure(lambda more: counter.count("Measuring", more)))
     examples = job.captions.dataset.examples
     validation = Account.read(run).progress.validation
+    steps = [0, *saves]
+    own_images = [example for example in examples if not example.caption.regularises]
     report = Report(
-        budget,
-        probes.trigger,
-        _exposure(job, probes, max(saves)),
-        sum(1 for example in examples if not example.caption.regularises),
-        [(examples[probe.row].name, examples[probe.row].path, probe.tag) for probe in probes.chosen],
-        [0, *saves],
-        [losses for losses, _ in measured],
-        [drift for _, drift in measured],
-        [validation.get(step) for step in (0, *saves)],
-        [],
+        passes=budget,
+        trigger=probes.trigger,
+        exposure=_exposure(job, probes, max(saves)),
+        image_count=len(own_images),
+        probes=[(examples[probe.row].name, examples[probe.row].path, probe.tag) for probe in probes.chosen],
+        steps=steps,
+        losses=[losses for losses, _ in measured],
+        drifts=[drift for _, drift in measured],
+        held_out=[validation.get(step) for step in steps],
+        prompts=[],
     )
     if prompts:
         _draw_grids(run, job, predictor, prompts, report.best.step, counter)

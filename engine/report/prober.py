@@ -88,10 +88,13 @@ class Prober:
         picks = Picks(0, np.full(len(TIMES), row), np.zeros(len(TIMES), np.int64))
         batch = prepare(self._job, self._cache, Share(picks, torch.zeros(len(TIMES)), 1, {}))
         is_weighed = self._job.settings.masked_loss and batch.weights.any()
-        weights = batch.weights / batch.weights.max() if is_weighed else torch.ones_like(batch.weights)
+        if is_weighed:
+            weights = batch.weights / batch.weights.max()
+        else:
+            weights = torch.ones_like(batch.weights)
         random = generator(self._job.captions.recipe.seed, "response", row)
         noise = torch.from_numpy(random.standard_normal(batch.noise.shape, np.float32))
-        plain = batch._replace(noise=noise, timestep_quantiles=torch.tensor(TIMES), weights=weights, extras={})
+        plain = replace(batch, noise=noise, timestep_quantiles=torch.tensor(TIMES), weights=weights)
         return plain.to(self._predictor.hardware.device)
 
     def _errors(self, batch: Batch, text: Conditioning) -> Tensor:
@@ -99,5 +102,5 @@ class Prober:
         for part in batch.split(self._at_once):
             noised = self._objective.add_noise(part.latents, part.noise, part.timestep_quantiles)
             own = {name: t.to(part.noise.device).repeat_interleave(len(part.noise), 0) for name, t in text.items()}
-            errors.append(self._predictor.predict(noised.noisy, noised.time, own, part.geometry) - noised.target)
+            errors.append(self._predictor.predict(noised.noisy, noised.time, own | part.conditions) - noised.target)
         return torch.cat(errors)

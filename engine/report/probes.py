@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, count
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -90,7 +90,13 @@ def _pieces_of(captions: CaptionSet) -> Iterator[_Pieces]:
 def _split(texts: np.ndarray, kinds: np.ndarray) -> list[Piece]:
     """A main prompt may hold several tags."""
     pieces = (Piece(text, kind=kind) for text, kind in zip(texts.tolist(), kinds.tolist(), strict=True))
-    return list(chain(*([one] if one.is_sentence else map(Piece, split_tags(one.text)) for one in pieces)))
+    split = []
+    for piece in pieces:
+        if piece.is_sentence:
+            split.append(piece)
+        else:
+            split += map(Piece, split_tags(piece.text))
+    return split
 
 
 def _probe(captions: CaptionSet, row: int, pieces: _Pieces, tag: str, is_trigger: bool) -> TagProbe | None:
@@ -100,7 +106,9 @@ def _probe(captions: CaptionSet, row: int, pieces: _Pieces, tag: str, is_trigger
     others = [piece for piece in body if piece.text != tag]
     if is_trigger:  # it may stand within a sentence
         others = [piece._replace(text=_without(tag, piece.text)) for piece in others]
-    return TagProbe(row, tag, Caption.of(body), Caption.of(others)) if others != body else None
+    if others != body:
+        return TagProbe(row, tag, Caption.of(body), Caption.of(others))
+    return None
 
 
 def _without(trigger: str, text: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..files import publishing
+from ..phrases import quantity
 from ..runs.account import Account
 from ..runs.run import Run
 from .responses import FEW_IMAGES, Response, verdict
@@ -108,7 +109,9 @@ class Report:
         sizes = {tag: abs(responses[self.best.step].response) for tag, responses in self.responses.items()}
         trigger = self.responses.get(self.trigger)
         is_clear = trigger and trigger[self.best.step].is_above(0)
-        return _SLIGHT * (sizes[self.trigger] if is_clear else max(sizes.values()))
+        if is_clear:
+            return _SLIGHT * sizes[self.trigger]
+        return _SLIGHT * max(sizes.values())
 
     def verdict(self, tag: str) -> str:
         """At the best save, with the cause where that is known."""
@@ -116,13 +119,15 @@ class Report:
         found = verdict(responses[0], responses[self.best.step], self._slight)
         images, seen = self.exposure[tag]
         if not seen and found in ("learned", "known before"):
-            return "known before" if responses[0].is_above(0) else "unclear: never seen in training"
+            if responses[0].is_above(0):
+                return "known before"
+            return "unclear: never seen in training"
         if found in ("learned", "known before"):
             return found
         if not seen:
             return "not learned: never seen in training"
         if images < FEW_IMAGES:
-            return f"{found}: only {images} image{'' if images == 1 else 's'}"
+            return f"{found}: only {quantity(images, 'image')}"
         if seen < 0.5:
             return f"{found}: rarely seen"
         if images == self.image_count and tag != self.trigger:

@@ -23,7 +23,8 @@ class Response(NamedTuple):
         if count < 2:
             return cls(count, float(1 - ratio), None)
         residuals = losses[:, 0] - ratio * losses[:, 1]
-        return cls(count, float(1 - ratio), float(residuals.std(ddof=1) / math.sqrt(count) / without_tag))
+        error = residuals.std(ddof=1) / math.sqrt(count) / without_tag
+        return cls(count, float(1 - ratio), float(error))
 
     @property
     def margin(self) -> float:
@@ -40,5 +41,7 @@ def verdict(base: Response, trained: Response, slight: float) -> str:
     """`slight` is the least response that counts."""
     if trained.is_above(0) and trained.response >= slight:
         has_grown = trained.response - base.response > max(math.hypot(trained.margin, base.margin), slight)
-        return "learned" if has_grown or not base.is_above(0) else "known before"
+        if has_grown or not base.is_above(0):
+            return "learned"
+        return "known before"
     return "not learned" if trained.is_below(slight) else "unclear"

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..phrases import first_few
 from .report import Report
 
 _MOST_NAMED = 12
@@ -27,9 +28,10 @@ def summary(report: Report) -> list[str]:
         )
     verdicts = {tag: report.verdict(tag) for tag in report.responses}
     if failed := [tag for tag, verdict in verdicts.items() if verdict.startswith("not learned")]:
-        lines.append(f"Not learned: {_named(failed)}.")
+        lines.append(f"Not learned: {first_few(failed, _MOST_NAMED)}.")
     if left := [tag for tag in report.exposure if tag not in verdicts]:
-        lines.append(f"Not measured within {report.passes} passes: {_named(left)}. Allow more passes to reach them.")
+        named = first_few(left, _MOST_NAMED)
+        lines.append(f"Not measured within {report.passes} passes: {named}. Allow more passes to reach them.")
     return lines
 
 
@@ -69,8 +71,3 @@ def describe(report: Report) -> Iterator[str]:
     if report.suspects:
         yield ""
         yield from suspect_lines(report)
-
-
-def _named(tags: list[str]) -> str:
-    more = f" and {len(tags) - _MOST_NAMED} more" if len(tags) > _MOST_NAMED else ""
-    return ", ".join(tags[:_MOST_NAMED]) + more

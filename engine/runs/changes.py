@@ -8,6 +8,7 @@ from ..dataset.formats.reading import read_dataset
 from ..dataset.images.loading import file_digest
 from ..dataset.survey import THREADS
 from ..errors import TagloomError
+from ..phrases import first_few
 from ..settings import DatasetSettings
 from .run import Run
 
@@ -28,12 +29,17 @@ def describe_changes(run: Run) -> Iterator[str]:
             yield f"The dataset can no longer be read: {error} If it has moved, resume with data set to its place."
     kinds: dict[str, list[str]] = {}
     for path, digest in zip(sorted(paths), ahead(_digest, sorted(paths), THREADS, 4 * THREADS), strict=True):
-        if digest != before.get(path) and path not in stored.get("skipped", ()):
-            kind = "added" if path not in before else "changed" if digest else "removed"
+        if digest != before.get(path) and path not in stored["skipped"]:
+            if path not in before:
+                kind = "added"
+            elif digest:
+                kind = "changed"
+            else:
+                kind = "removed"
             kinds.setdefault(kind, []).append(os.path.basename(path))
     for kind, names in kinds.items():
-        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-        yield f"Since this run began, {', '.join(names[:_NAMED])}{more} {'were' if names[1:] else 'was'} {kind}."
+        verb = "was" if len(names) == 1 else "were"
+        yield f"Since this run began, {first_few(names, _NAMED)} {verb} {kind}."
     if kinds:
         yield "It goes on with the images and captions that it began with. To use the changes, start a new run."
 

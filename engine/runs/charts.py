@@ -62,7 +62,9 @@ def loss_chart(accounts: Sequence[Account], last_step: float = math.inf) -> Char
 
     def place(step: float, loss: float) -> Point:
         x, y = np.clip((np.array([step, loss]) - low) / span, 0, 1)
-        return round(_LEFT + x * (_RIGHT - _LEFT), 1), round(_BOTTOM - y * (_BOTTOM - _TOP), 1)
+        across = _LEFT + x * (_RIGHT - _LEFT)
+        down = _BOTTOM - y * (_BOTTOM - _TOP)
+        return round(across, 1), round(down, 1)
 
     chart = Chart([], [((_LEFT, HEIGHT - 8), "step 0", _GREY), ((_RIGHT - 30, HEIGHT - 8), f"{high[0]:.0f}", _GREY)])
     for loss in np.linspace(low[1], high[1], 4):
@@ -79,13 +81,18 @@ def loss_chart(accounts: Sequence[Account], last_step: float = math.inf) -> Char
 def _smoothed(points: np.ndarray) -> list[Point]:
     """By a Gaussian window of a twentieth of their number."""
     places = np.arange(len(points))
-    weights = np.exp(-0.5 * ((places[:, None] - places) / max(len(points) / 20, 3)) ** 2)
+    deviation = max(len(points) / 20, 3)
+    distances = (places[:, None] - places) / deviation
+    weights = np.exp(-0.5 * distances**2)
     return list(zip(points[:, 0], weights @ points[:, 1] / weights.sum(1), strict=True))
 
 
 def sample_sheet(rows: Mapping[str, Sequence[Path]], side: int = 128) -> Image.Image:
     """A titled row of pictures for each entry."""
-    sheet = Image.new("RGB", ((side + 8) * max(map(len, rows.values())) + 8, (side + 32) * len(rows) + 8), "#c8c8c8")
+    columns = max(map(len, rows.values()))
+    width = (side + 8) * columns + 8
+    height = (side + 32) * len(rows) + 8
+    sheet = Image.new("RGB", (width, height), "#c8c8c8")
     for row, (title, paths) in enumerate(rows.items()):
         ImageDraw.Draw(sheet).text((8, (top := row * (side + 32)) + 10), title, "black", _font(14))
         for column, path in enumerate(paths):
@@ -101,7 +108,9 @@ def labelled_grid(
     scale = min(max(first.size) * 3, _GRID_SIDE) / max(first.size)
     width, height = (round(side * scale) for side in first.size)
     left, top = 72, 32
-    grid = Image.new("RGB", (left + len(columns) * (width + 4), top + len(rows) * (height + 4)), "#c8c8c8")
+    right = left + len(columns) * (width + 4)
+    bottom = top + len(rows) * (height + 4)
+    grid = Image.new("RGB", (right, bottom), "#c8c8c8")
     pen = ImageDraw.Draw(grid)
     for column, title in enumerate(columns):
         pen.text((left + column * (width + 4), 6), title, "black", _font(18))

@@ -14,6 +14,7 @@ from .job import TrainingJob
 from .resuming import extend_run
 from .run import Run
 from .setup import create_named_run
+from .upgrading import unset_by_default
 
 _OF_SAMPLES = tuple(name for name in schema(SampleSettings) if name.startswith("sample"))
 _OF_LENGTH = ("steps", "epochs", "keep_states")
@@ -50,8 +51,7 @@ def trains_alike(run: Run, job: TrainingJob) -> bool:
             free.append("warmup_steps")
         if settings.preset != "none":
             free.append("save_every")
-    if stored["format"] == 2 and job.settings.compile is None:  # it was off by default
-        free.append("compile")
+    free += [name for name in unset_by_default(stored) if getattr(job.settings, name) is None]
     if any(getattr(job.settings, name) != value for name, value in vars(settings).items() if name not in free):
         return False
     own = run.job()

@@ -25,8 +25,7 @@ from ..settings.published import TRAINING_COMMENT
 from ..weights.header import read_header
 from .job import TrainingJob
 from .state import State
-
-FORMAT = 3  # docs/training.md says what the earlier ones lack. They open as they are
+from .upgrading import FORMAT, upgraded_header, upgraded_sources
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,8 @@ class Run(JobFolder):
         return [self.start(), *self.states()][-1]
 
     def start(self) -> State | None:
-        return State(Path(start)) if (start := self.header()["start"]) else None
+        start = self.header()["start"]
+        return State(Path(start)) if start else None
 
     def lock(self, timeout: float) -> AbstractContextManager[object]:
         """Held by the worker for as long as it lives. The system lets go of it when the worker dies."""
@@ -155,9 +155,10 @@ class Run(JobFolder):
     def read_sources(self) -> dict[str, Any]:
         """They only tell what has changed, so a run goes on without them."""
         try:
-            return dict(json.loads(self.sources.read_bytes()))
+            stored = dict(json.loads(self.sources.read_bytes()))
         except (OSError, ValueError, TypeError):
-            return {"datasets": [], "files": {}, "skipped": []}
+            stored = {}
+        return upgraded_sources(stored)
 
     def write_header(self, job: TrainingJob) -> None:
         with publishing(self.folder / "run.json") as scratch:
@@ -169,12 +170,11 @@ class Run(JobFolder):
             raise TagloomError(f"{self.folder}: not a run folder. Give the folder that training wrote, with run.json.")
         try:
             stored = json.loads((self.folder / "run.json").read_bytes())
-            newer = stored["format"] > FORMAT
+            if stored["format"] > FORMAT:
+                raise TagloomError(f"{self.folder}: written by a newer Tagloom. Update Tagloom to open it.")
+            return upgraded_header(stored)
         except (ValueError, KeyError, TypeError):
             raise TagloomError(f"{self.folder / 'run.json'}: damaged. Restore it, or start a new run.") from None
-        if newer:
-            raise TagloomError(f"{self.folder}: written by a newer Tagloom. Update Tagloom to open it.")
-        return stored
 
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(**self.header()["checkpoint"])
@@ -188,7 +188,7 @@ class Run(JobFolder):
     def job(self) -> TrainingJob:
         stored = self.header()
         checkpoint = self.checkpoint()
-        examples, pictures = zip(*self._read_examples(stored.get("examples")), strict=True)
+        examples, pictures = zip(*self._read_examples(stored["examples"]), strict=True)
         return TrainingJob(
             self.settings(),
             checkpoint,

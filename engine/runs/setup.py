@@ -80,7 +80,9 @@ def _in_steps(job: TrainingJob, steps: int) -> TrainSettings:
     settings = with_saves(job.settings, steps)
     if settings.warmup_share:
         warmup = round(settings.warmup_share * (settings.total_steps or steps))
-        settings = replace(settings, warmup_steps=Run.of(job.start).settings().warmup_steps if job.start else warmup)
+        if job.start:
+            warmup = Run.of(job.start).settings().warmup_steps
+        settings = replace(settings, warmup_steps=warmup)
     if settings.text_encoder_epochs:
         last = steps_for_epochs(job.plan, settings, settings.text_encoder_epochs)
         settings = replace(settings, text_encoder_steps=max(1, min(last, settings.text_encoder_steps or last)))
@@ -98,7 +100,9 @@ def _check_captions(captions: CaptionSet, pictures: tuple[Picture, ...], setting
     has_weights = any(rules.tag_weights for rules in captions.recipe.rules)
     if has_weights and not any(captions.recipe.shuffle.heeds_weights(example.caption) for example in examples):
         raise unused("tag_weights", "shuffle_tags")
-    if settings.masked_loss and not (any(p.mask for p in pictures) or any(has_alpha(e.path) for e in examples)):
+    masks = (picture.mask for picture in pictures)
+    transparent = (has_alpha(example.path) for example in examples)
+    if settings.masked_loss and not (any(masks) or any(transparent)):
         remedy = "Save each mask as NAME-masklabel.png beside its image, or turn masked_loss off."
         raise TagloomError("masked_loss does nothing, since no image has a mask or transparency", remedy)
 
@@ -124,7 +128,8 @@ def _resolve(settings: TrainSettings, checkpoint: Checkpoint, digest: str, start
         settings = _continuing(settings, digest, start)
     settings = replace(settings, model=checkpoint.pickle or checkpoint.path)
     completed = family_of(checkpoint).complete(settings, checkpoint.resolution)
-    refuse_unused(settings, completed, Run.of(start).settings() if start else None)
+    earlier = Run.of(start).settings() if start else None
+    refuse_unused(settings, completed, earlier)
     return completed
 
 
@@ -172,13 +177,16 @@ def _hold_out(dataset: Dataset, pictures: tuple[Picture, ...], count: int) -> Da
     for digest in sorted(own, key=text_key):
         folders.setdefault(own[digest], []).append(digest)
     # The folders take turns, the largest first. None gives its last image while another can spare one.
-    turns = {
-        digest: (place == len(digests) - 1, place, -len(digests), text_key(digest))
-        for digests in folders.values()
-        for place, digest in enumerate(digests)
-    }
+    turns = {}
+    for digests in folders.values():
+        for turn, digest in enumerate(digests):
+            is_last = turn == len(digests) - 1
+            turns[digest] = (is_last, turn, -len(digests), text_key(digest))
     held = set(sorted(turns, key=turns.__getitem__)[:count])
-    return replace(dataset, examples=tuple(e._replace(multiply=0) if p.digest in held else e for e, p in pairs))
+    examples = []
+    for example, picture in pairs:
+        examples.append(example._replace(multiply=0) if picture.digest in held else example)
+    return replace(dataset, examples=tuple(examples))
 
 
 def check_unused(folder: Path) -> None:

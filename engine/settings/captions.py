@@ -57,7 +57,8 @@ def suffixes_of(extension: str | None) -> tuple[str, ...]:
     """Of caption files, for an extension such as txt, .tags or _tags.txt."""
     if not (ending := (extension or "").strip().lower()):
         return (".txt", ".caption")
-    return tuple(dict.fromkeys([ending if "." in ending else f".{ending}", ending, "." + ending.lstrip(".")]))
+    dotted = ending if "." in ending else f".{ending}"
+    return tuple(dict.fromkeys([dotted, ending, "." + ending.lstrip(".")]))
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,9 @@ def config_text(values: Mapping[str, Any]) -> str:
     known = SETTINGS | {OUT.name: OUT}
     parsed = {name: setting.parse(values[name]) for name, setting in known.items() if name in values}
     changed = {name: value for name, value in parsed.items() if value != known[name].default}
-    return yaml.safe_dump(changed, sort_keys=False, allow_unicode=True, width=10**6) if changed else ""
+    if changed:
+        return yaml.safe_dump(changed, sort_keys=False, allow_unicode=True, width=10**6)
+    return ""
 
 
 def is_setting(key: str) -> bool:
@@ -44,7 +46,10 @@ def parse_config(path: Path, text: str) -> dict[str, Any]:
             raise file.error(node.line, f"unknown setting '{key}'", suggestion(name, _KNOWN))
         if name in _LISTS:
             node = Node(_as_lines(file, key, node), node.line)
-        values[name] = file.parse(key, node, _KNOWN[name].parse) if node.value else _KNOWN[name].default
+        if node.value:
+            values[name] = file.parse(key, node, _KNOWN[name].parse)
+        else:
+            values[name] = _KNOWN[name].default
     return values
 
 

@@ -38,7 +38,9 @@ class Setting:
         text = str(value).strip()
         word = text.lower()
         free_text = self.kind is str and not self.choices
-        if self.default is None and (value is None or not word or (not free_text and word in ("auto", "none"))):
+        is_empty = value is None or not word
+        says_unset = not free_text and word in ("auto", "none")
+        if self.default is None and (is_empty or says_unset):
             return None
         if self.kind is bool:
             if word not in _TRUTH:
@@ -53,7 +55,10 @@ class Setting:
     def _number(self, text: str) -> float:
         whole = self.kind is int
         # "0,5" has a decimal comma. "1,000" may be one or a thousand, so it is refused.
-        decimal = text if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text) else text.replace(",", ".")
+        if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+            decimal = text
+        else:
+            decimal = text.replace(",", ".")
         if whole and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text):  # a thousand in much of Europe
             raise self._refusal(text, "digits alone, such as 1000")
         try:
@@ -61,7 +66,10 @@ class Setting:
         except ValueError:
             number = math.nan
         if not (math.isfinite(number) and self.low <= number <= self.high) or (whole and number % 1):
-            span = f"from {self.low} to {self.high}" if self.high < math.inf else f"of {self.low} or more"
+            if self.high < math.inf:
+                span = f"from {self.low} to {self.high}"
+            else:
+                span = f"of {self.low} or more"
             raise self._refusal(text, f"a {'whole ' if whole else ''}number {span}")
         if whole:
             return int(decimal) if decimal.isdecimal() else int(number)  # a float cannot hold every seed

@@ -112,7 +112,9 @@ def split_arguments(text: str) -> dict[str, str]:
 
 def _literal(name: str, text: str) -> Any:
     try:
-        value = ast.literal_eval(text.capitalize().replace("Inf", "1e999")) if len(text) <= _LONGEST_VALUE else ""
+        value = ""
+        if len(text) <= _LONGEST_VALUE:
+            value = ast.literal_eval(text.capitalize().replace("Inf", "1e999"))
     except (ValueError, SyntaxError, TypeError):
         value = ""
     parts = value if isinstance(value, tuple | list) else [value]

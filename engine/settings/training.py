@@ -44,7 +44,8 @@ class TrainSettings(
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "mode", self.mode or ("full" if self.preset == "full" else "lora"))
+        usual_mode = "full" if self.preset == "full" else "lora"
+        object.__setattr__(self, "mode", self.mode or usual_mode)
         if conflict := next(self._conflicts(), None):
             raise TagloomError(conflict)
 
@@ -74,7 +75,9 @@ class TrainSettings(
                 yield f"{title} finds its own rate, and learning_rate multiplies it. Leave learning_rate out."
         if self.optimizer_spec.averages and self.ema_decay:
             yield f"{self.optimizer} averages the weights by itself. Leave out ema_decay."
-        if self.optimizer_arguments.get("weight_decay", self.weight_decay) != self.weight_decay != _USUAL_DECAY:
+        is_set = self.weight_decay != _USUAL_DECAY
+        is_contradicted = self.optimizer_arguments.get("weight_decay", self.weight_decay) != self.weight_decay
+        if is_set and is_contradicted:
             yield "optimizer_args and weight_decay both set the decay. Leave out one of them."
         if self.fused_backward and not self.trains_base:
             yield "fused_backward is for the mode full. Turn it off."

@@ -74,7 +74,8 @@ class BucketSettings(Group):
 
 def _sides(name: str, text: str | None, counts: range, example: str) -> list[int]:
     words = re.findall(r"[^\s,;x×\[\]]+", (text or "").lower())
-    are_sides = all(word.isdecimal() and len(word) < 5 and 64 <= int(word) <= 4096 for word in words)
+    sides = [int(word) for word in words if word.isdecimal() and len(word) < 5]
+    are_sides = len(sides) == len(words) and all(64 <= side <= 4096 for side in sides)
     if text and not (are_sides and len(words) in counts):
         raise TagloomError(f"{name} cannot be '{text[:40]}'", f"Write sides of 64 to 4096 px, like {example}.")
     return list(map(int, words))

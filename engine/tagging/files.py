@@ -45,7 +45,9 @@ def find_tagger(name: str) -> TaggerFiles:
     if (path / "config.json").is_file() and (path / "model.safetensors").is_file():
         found = [path / "model.safetensors"]
     else:
-        found = sorted(path.glob("*.onnx")) if path.is_dir() else [path] if path.suffix.lower() == ".onnx" else []
+        found = sorted(path.glob("*.onnx"))
+        if path.is_file() and path.suffix.lower() == ".onnx":
+            found = [path]
     if len(found) > 1:
         raise TagloomError("holds several taggers", f"Name one of them, such as {found[0]}", path)
     for weights in filter(Path.is_file, found):

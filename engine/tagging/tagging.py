@@ -94,7 +94,9 @@ def _changes(files: Sidecars, answer: dict[str, Any], settings: TaggerSettings) 
         for tag, chance in answer["tags"].items()
         if matchable(tag) not in present
     ]
-    return files.changes_for(own._replace(tags=with_tags(own.tags, new))) if new else []
+    if new:
+        return files.changes_for(own._replace(tags=with_tags(own.tags, new)))
+    return []
 
 
 def _named_words(files: Sidecars) -> list[str]:

@@ -1,13 +1,18 @@
 """What a pass through the model takes."""
 
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..families.model import Conditioning
+from ..settings import TrainSettings
+from .conditions import CONDITIONS, DrawnImage, conditions_of
 
 _BY_TOKEN = ("states", "mask")  # those of a text's tensors that have an entry for each token
 
@@ -24,18 +29,29 @@ class Shape(NamedTuple):
         return self.images * self.height * self.width, self.text_length
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Batch:
     """Plain tensors with all the randomness already in them: a step is a pure function of these and the weights."""
 
     latents: Tensor  # [batch, channels, height, width]
     noise: Tensor  # likewise
     weights: Tensor  # [batch, 1, height, width]: the mask, times the loss scale, over the number of images in the step
     timestep_quantiles: Tensor  # [batch], uniform in 0..1; the objective makes times of them
-    geometry: Tensor  # [batch, 6]
     tokens: Tensor  # [batch, rows, token]
     text: Conditioning  # empty unless the tokens were encoded ahead
-    # Where the settings ask for them: "perturbation", like the noise, and "dropout_keys", [batch].
-    extras: Mapping[str, Tensor] = MappingProxyType({})
+    conditions: Conditioning  # those of CONDITIONS that the settings use
+
+    @classmethod
+    def of(cls, images: Sequence[DrawnImage], tokens: Tensor, text: Conditioning, settings: TrainSettings) -> "Batch":
+        return cls(
+            latents=_stacked([image.latents for image in images]),
+            noise=_stacked([image.noise for image in images]),
+            weights=_stacked([image.weights for image in images]),
+            timestep_quantiles=_stacked([image.timestep_quantile for image in images]),
+            tokens=tokens,
+            text=text,
+            conditions=conditions_of(images, settings),
+        )
 
     @property
     def shape(self) -> Shape:
@@ -43,11 +59,21 @@ class Batch(NamedTuple):
         return Shape(images, height, width, self.text["states"].shape[1] if self.text else 0)
 
     def tensors(self) -> list[Tensor]:
-        return [*self[:-2], *self.text.values(), *self.extras.values()]
+        """In the order in which `map` meets them."""
+        plain = [self.latents, self.noise, self.weights, self.timestep_quantiles, self.tokens]
+        return [*plain, *self.text.values(), *self.conditions.values()]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        named = ({name: change(tensor) for name, tensor in tensors.items()} for tensors in (self.text, self.extras))
-        return Batch._make([*map(change, self[:-2]), *named])
+        return replace(
+            self,
+            latents=change(self.latents),
+            noise=change(self.noise),
+            weights=change(self.weights),
+            timestep_quantiles=change(self.timestep_quantiles),
+            tokens=change(self.tokens),
+            text={name: change(tensor) for name, tensor in self.text.items()},
+            conditions={name: change(tensor) for name, tensor in self.conditions.items()},
+        )
 
     def to(self, device: torch.device) -> "Batch":
         # Only CUDA copies from pinned memory, where not waiting is safe.
@@ -57,7 +83,7 @@ class Batch(NamedTuple):
         parts = []
         start = 0
         for size in part_sizes(len(self.latents), most):
-            parts.append(self.map(lambda tensor, rows=slice(start, start + size): tensor[rows]))  # type: ignore[misc]
+            parts.append(self.map(itemgetter(slice(start, start + size))))
             start += size
         return parts
 
@@ -67,12 +93,19 @@ class Batch(NamedTuple):
         generator = torch.Generator().manual_seed(0)
         latents, noise = torch.randn(2, images, self.latents.shape[1], height, width, generator=generator)
         alike = self.map(lambda tensor: tensor[:1].repeat_interleave(images, 0))
-        extras = {name: 0.1 * latents if name == "perturbation" else tensor for name, tensor in alike.extras.items()}
+        conditions = dict(alike.conditions)
+        for name, tensor in alike.conditions.items():
+            if CONDITIONS[name].is_spatial:
+                conditions[name] = functional.interpolate(tensor, (height, width))
         weights = torch.full((images, 1, height, width), 1 / images)
         text = alike.text
         if text_length not in (0, self.shape.text_length):
             text = with_text_length(text, text_length)
-        return alike._replace(latents=latents, noise=noise, weights=weights, text=text, extras=extras)
+        return replace(alike, latents=latents, noise=noise, weights=weights, text=text, conditions=conditions)
+
+
+def _stacked(values: list[Any]) -> Tensor:
+    return torch.from_numpy(np.array(values, np.float32))
 
 
 def with_text_length(text: Conditioning, length: int) -> Conditioning:

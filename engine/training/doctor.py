@@ -17,7 +17,8 @@ from ..families.table import DEFAULT_FAMILY, open_model
 from ..jobs.serving import JobContext
 from ..settings import TrainSettings
 from ..settings.tokenizers import CHUNK_TOKENS
-from .batch import Batch, Shape
+from .batch import Batch
+from .conditions import DrawnImage
 from .machine.hardware import Hardware, choose_hardware, wait_for_cards
 from .placement.loading import load_predictor
 from .placement.placement import Placement
@@ -79,7 +80,7 @@ def _lines() -> Iterator[str]:
     if recorder:
         request = GraphRequest(like, lambda _: [like.shape], recorder, TuningRecord())
         yield _line("CUDA graphs", stepper.replay(request, 1))
-    lean = replace(stepper.placement, graphs=False, channels_last=False, eight_bit=True, swapped=(0, 1, 2))
+    lean = replace(stepper.placement, graphs=False, channels_last=False, storage="eight_bit", swapped=(0, 1, 2))
     stepper, like = _random_model(settings, hardware, lean)
     yield from verdicts(stepper, like, (PREFETCHING, INT8_PRODUCTS))
     if time.monotonic() > deadline:
@@ -104,11 +105,9 @@ def _random_model(settings: TrainSettings, hardware: Hardware, placement: Placem
     with torch.no_grad():
         tokens = torch.arange(CHUNK_TOKENS).view(1, 1, -1)
         text = predictor.encode(tokens)
-    latents = torch.empty(1, model.latent_channels, 1, 1)
-    like = Batch(latents, latents, latents, torch.tensor([0.5]), torch.zeros(1, 6), tokens, text)
-    side = settings.resolution // model.latent_step
+    like = Batch.of([DrawnImage.blank(model, settings.resolution, settings.resolution)], tokens, text, settings)
     stepper = Stepper(Trainer(predictor, seed=0), blocks, Planned(placement), print)
-    return stepper, like.stand_in(Shape(1, side, side))
+    return stepper, like.stand_in(like.shape)
 
 
 def _random_weights(device: torch.device, _: str, expected: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -116,4 +115,4 @@ def _random_weights(device: torch.device, _: str, expected: Mapping[str, Tensor]
         if like.dim() > 1:
             yield name, torch.randn(like.shape, device=device) / math.sqrt(3 * like[0].numel())
         else:
-            yield name, torch.ones(like.shape) if name.endswith("weight") else torch.zeros(like.shape)
+            yield name, torch.full(like.shape, 1.0 if name.endswith("weight") else 0.0)

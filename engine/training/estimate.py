@@ -51,7 +51,7 @@ def _lines(job: TrainingJob, card_size: float | None) -> Iterator[str]:
         return
     placement = fit_to_card(footprint, settings, card.free_bytes)
     yield from describe_placement(job, placement)
-    if not (placement.eight_bit or placement.swapped):
+    if not (placement.storage or placement.swapped):
         yield f"The model stays on the card: {footprint.weights / _GIB:.1f} GB."
     if footprint.text_encoders:
         yield f"The text encoders stay in RAM: {footprint.text_encoders / _GIB:.1f} GB."

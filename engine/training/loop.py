@@ -21,7 +21,9 @@ def train(run: Run, events: EventWriter, stop: Stop) -> None:
     predictor = trainer.predictor
     done = state.step if state else 0
     coming = steps(job, cache, done, predictor, not job.settings.train_text_encoder, stepper)
-    with closing(Journal(run, job, events, predictor.hardware, done, logged if run.states() else 0)) as journal:
+    if not run.states():  # the captions up to its state are in another run's log
+        logged = 0
+    with closing(Journal(run, job, events, predictor.hardware, done, logged)) as journal:
         outputs = Outputs(run, job, predictor, trainer.learner, cache, journal, stop, stepper)
         outputs.check_space(done)
         outputs.complete(done)

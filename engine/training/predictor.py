@@ -10,6 +10,7 @@ from torch import Tensor
 from ..families.model import Conditioning, Model
 from ..settings import TrainSettings
 from .adapters.adapter import Adapter
+from .adapters.frozen import FrozenLora
 from .batch import Batch
 from .losses import errors_of
 from .machine.hardware import Hardware
@@ -17,29 +18,41 @@ from .objectives import make_objective
 
 
 class Predictor:
-    def __init__(self, model: Model, adapter: Adapter, settings: TrainSettings, hardware: Hardware) -> None:
+    def __init__(
+        self,
+        model: Model,
+        adapter: Adapter,
+        settings: TrainSettings,
+        hardware: Hardware,
+        frozen: FrozenLora | None = None,
+    ) -> None:
         self.model = model
         self.adapter = adapter
+        self.frozen = frozen  # beneath the adapter
         self.settings = settings
         self.hardware = hardware
         self.objective = make_objective(model.schedule, settings, hardware.device)
 
     def loss(self, batch: Batch) -> Tensor:
-        if "dropout_keys" in batch.extras and torch.is_grad_enabled():
-            self.adapter.drop_out(batch.extras["dropout_keys"])
-        perturbation = batch.extras.get("perturbation")
+        if "dropout_keys" in batch.conditions and torch.is_grad_enabled():
+            self.adapter.drop_out(batch.conditions["dropout_keys"])
+        perturbation = batch.conditions.get("perturbation")
         noised = self.objective.add_noise(batch.latents, batch.noise, batch.timestep_quantiles, perturbation)
-        prediction = self.predict(noised.noisy, noised.time, batch.text or self.encode(batch.tokens), batch.geometry)
+        prediction = self.predict(noised.noisy, noised.time, self.conditioning(batch))
         errors = errors_of(prediction, noised, self.settings)
         return ((errors * batch.weights).flatten(1).mean(1) * noised.weights).sum()
+
+    def conditioning(self, batch: Batch) -> Conditioning:
+        text = batch.text or self.encode(batch.tokens)
+        return text | batch.conditions
 
     def encode(self, tokens: Tensor) -> Conditioning:
         with self._autocast() if self.settings.train_text_encoder else nullcontext():
             return self.model.encode_text(tokens.to(self.hardware.device))
 
-    def predict(self, noisy: Tensor, time: Tensor, text: Conditioning, geometry: Tensor) -> Tensor:
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         with self._autocast():
-            return self.model.predict(noisy.to(self.hardware.dtype), time, text, geometry).float()
+            return self.model.predict(noisy.to(self.hardware.dtype), time, conditioning).float()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

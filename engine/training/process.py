@@ -44,9 +44,11 @@ def work(folder: str, starter: str = "0") -> int:
 
         def report_end() -> None:
             state = run.latest_state()
-            events.write("finished" if run.has_result() else "stopped", step=state.step if state else 0)
+            ending = "finished" if run.has_result() else "stopped"
+            events.write(ending, step=state.step if state else 0)
 
-        stop = Stop(run.stop_request if leads or starter != "0" else None, int(starter), report_end)
+        heeds_request = leads or starter != "0"  # under torchrun, only the leader clears an old one
+        stop = Stop(run.stop_request if heeds_request else None, int(starter), report_end)
         context = JobContext("a run", events, stop)
         if not context.carry_out(partial(_train, run, resumed), partial(explain, run=run)):
             return 1

@@ -15,15 +15,15 @@ from ..jobs.events import EventWriter, Watcher
 from ..jobs.failures import is_out_of_memory
 from ..model_files.finder import find_checkpoint
 from ..runs.job import TrainingJob
-from ..runs.run import Run
 from ..runs.state import State
 from ..settings import TrainSettings
+from .arithmetic import kept_arithmetic
 from .data.latents import LatentCache
 from .machine.hardware import Hardware, choose_hardware
-from .outputs.state import load_state, read_details
+from .outputs.state import load_state
 from .placement.loading import load_predictor
-from .placement.placement import EIGHT_BIT_NOTE, Placement
-from .placement.planner import Planned, choose_placement, fit_to_card
+from .placement.placement import Placement
+from .placement.planner import Planned, Storages, choose_placement, fit_to_card
 from .step import Trainer
 from .stepper import SPILLING_NOTE, Stepper
 
@@ -55,11 +55,10 @@ def load(job: TrainingJob, state: State | None, events: EventWriter) -> Loaded:
     """The trainer at that state, and the filled cache."""
     seed = job.captions.recipe.seed
     model, cache, hardware = open_job(job, events.count)
-    settings, int8_layers = keeping_arithmetic(job.settings, state)
+    settings, storages, int8_layers = kept_arithmetic(job.settings, state)
     events.note(f"{job.checkpoint.family}, {model.schedule['prediction_type']}, on {hardware.describe()}.")
-    if parts := dict.fromkeys(
-        Path(file).name for file, _ in job.checkpoint.places.values() if file != job.checkpoint.path
-    ):
+    part_files = [file for file, _ in job.checkpoint.places.values() if file != job.checkpoint.path]
+    if parts := dict.fromkeys(Path(file).name for file in part_files):
         events.note(f"With {', '.join(parts)}.")
 
     def load_as(model: Model, planned: Planned) -> Loaded:
@@ -76,7 +75,7 @@ def load(job: TrainingJob, state: State | None, events: EventWriter) -> Loaded:
         return Loaded(trainer, cache, stepper, logged)
 
     counted = replace(settings, int8_products=True) if int8_layers else settings
-    loaded = load_to_fit(job, counted, model, hardware, load_as, events.note)
+    loaded = load_to_fit(job, counted, storages, model, hardware, load_as, events.note)
     hardware.keep_freed_memory()
     return loaded
 
@@ -84,13 +83,14 @@ def load(job: TrainingJob, state: State | None, events: EventWriter) -> Loaded:
 def load_to_fit(
     job: TrainingJob,
     settings: TrainSettings,
+    storages: Storages,
     model: Model,
     hardware: Hardware,
     load_as: Callable[[Model, Planned], T],
     note: Callable[[str], object],
 ) -> T:
     """If the card runs out, as when another program has taken some of it, it loads again for what the card did hold."""
-    placement, footprint = choose_placement(job, settings, model, hardware)
+    placement, footprint = choose_placement(job, settings, model, hardware, storages)
     is_confined = footprint is not None
     while True:
         for line in describe_placement(job, placement):
@@ -98,13 +98,14 @@ def load_to_fit(
         hardware.confine(is_confined)
         try:
             # A model of its own where loading can fail, since the caller's would keep what it took of the card.
-            return load_as(open_model(job.checkpoint, settings) if footprint else model, Planned(placement, footprint))
+            own = open_model(job.checkpoint, settings) if footprint else model
+            return load_as(own, Planned(placement, footprint))
         except RuntimeError as error:
             if not (footprint and is_confined and is_out_of_memory(error)):
                 raise
             held = hardware.reserved_bytes()
         gc.collect()  # here, where the error no longer holds the model
-        leaner = fit_to_card(footprint, settings, min(held, placement.needed_bytes - 1))
+        leaner = fit_to_card(footprint, settings, min(held, placement.needed_bytes - 1), storages)
         if leaner.needed_bytes < placement.needed_bytes:
             note("The card ran out of memory, so the model loads again with less on it.")
             placement = leaner
@@ -130,21 +131,6 @@ def _lack_of_ram(needed: int) -> Iterator[str]:
         yield f"This computer has only {memory.total / 2**30:.0f} GB of RAM, {danger}. {remedy}"
     elif needed > free:
         yield f"Only {free / 2**30:.1f} GB of RAM are free, {danger}. Close other programs."
-
-
-def keeping_arithmetic(settings: TrainSettings, state: State | None) -> tuple[TrainSettings, tuple[str, ...]]:
-    """A run goes on in 8 bits or not as it began, whatever the card has free now. With the layers of its products."""
-    if not state or settings.trains_base:
-        return settings, ()
-    details = read_details(state)
-    if "eight_bit" not in details:  # an earlier release left only its note
-        events = Run.of(state).events
-        details["eight_bit"] = events.exists() and EIGHT_BIT_NOTE in events.read_text("utf-8", "replace")
-    eight_bit = details["eight_bit"] if settings.base_8bit is None else settings.base_8bit
-    layers = tuple(details.get("int8_layers", ())) if eight_bit and settings.int8_products is not False else ()
-    if settings.int8_products and not layers:  # a Train Step that continues another may turn them on
-        return settings, ()
-    return replace(settings, base_8bit=eight_bit, int8_products=False), layers
 
 
 def _check_base_model(job: TrainingJob) -> None:

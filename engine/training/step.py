@@ -1,4 +1,4 @@
-"""One training step. It takes plain tensors, returns one, and never waits for the device."""
+"""The parts of a training step, which `Stepper` runs. They take plain tensors, and never wait for the device."""
 
 from collections.abc import Sequence
 
@@ -22,17 +22,13 @@ class Trainer:
         self._sharded = sharded
         self.learner = Learner(self.adapter.parameters, self.average, self.updater, settings.optimizer_spec, self._team)
 
-    def step(self, batches: Sequence[Batch], number: int) -> Tensor:
-        """The plain way to train the `number`-th step, counting from 1. The loss stays on the device."""
-        self.updater.begin(number)
-        return self.finish([self.run_pass(batch) for batch in batches], number)
-
     def run_pass(self, batch: Batch, updates: bool = False) -> Tensor:
         """Forward and backward. Where that is the whole step, the update can follow here, to be replayed with it."""
         with self.adapter.bound():
             loss = self.predictor.loss(batch.to(self.predictor.hardware.device))
             # FSDP takes the mean of the processes' gradients, where their sum is wanted.
-            self.updater.scaler.scale(loss * self._team.size if self._sharded else loss).backward()
+            scaled = loss * self._team.size if self._sharded else loss
+            self.updater.scaler.scale(scaled).backward()
         if updates:
             self.updater.update()
         return loss.detach()

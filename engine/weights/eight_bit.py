@@ -1,57 +1,73 @@
 """A frozen linear layer in one byte for each weight, and the two ways of multiplying by it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from ..settings import TrainSettings
+from .storage import Storage
 
 _FEWEST_ROWS = 17  # that torch multiplies in 8 bits on a GPU
 _MOST_PARTS = 4
 
 
-class Widened:
-    """The weights are widened for each product, so any device runs it. It saves only memory."""
+class EightBit(Storage):
+    """The weights are dequantised for each product, so any device runs it. It saves only memory."""
 
-    def forward(self, x: Tensor, weight: Tensor, steps: Tensor) -> Tensor:
-        return x @ (weight * steps).T
+    bits = 8
+    note = "The frozen weights are held in 8 bits."
 
-    def backward(self, gradient: Tensor, weight: Tensor, steps: Tensor) -> Tensor:
-        # In the other order, or the compiler would share the widened weight with the forward pass, and keep it.
-        return gradient @ (steps * weight)
+    def is_wanted(self, settings: TrainSettings) -> bool | None:
+        return settings.int8_products or settings.base_8bit
 
-    def passing_bytes(self, weight: Tensor, rows: int) -> int:
-        """The most that a product holds for a moment, without the compiler."""
-        return 2 * weight.numel()
+    def quantise(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row is rounded to 255 levels between its extremes."""
+        limits = torch.finfo(weight.dtype)
+        smallest_scale = max(1e-20, limits.tiny * limits.eps)
+        extremes = weight.abs().amax(1, keepdim=True).float()
+        scales = (extremes / 127).clamp(min=smallest_scale).to(weight.dtype)
+        levels = (weight / scales.float()).round_().clamp_(-127, 127)
+        return levels.to(torch.int8), scales
+
+    def dequantise(self, packed: Tensor, scales: Tensor) -> Tensor:
+        return packed * scales
+
+    def backward(self, gradient: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+        # In the other order, or the compiler would share the wide weight with the forward pass, and keep it.
+        return gradient @ (scales * packed)
+
+    def passing_bytes(self, weight: Tensor, rows: int, settings: TrainSettings) -> int:
+        dequantised = super().passing_bytes(weight, rows, settings)
+        if not settings.tries_int8_products:
+            return dequantised
+        sums = 4 * rows * max(weight.shape)
+        return max(sums + weight.numel(), dequantised)  # some layers may still be dequantised
 
 
-class Int8(Widened):
+class Int8(EightBit):
     """The other side is rounded to 8 bits too, each row with its own scale. It changes the result."""
 
-    def forward(self, x: Tensor, weight: Tensor, steps: Tensor) -> Tensor:
+    def forward(self, x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
         if x.shape[0] < _FEWEST_ROWS:
-            return super().forward(x, weight, steps)
+            return super().forward(x, packed, scales)
 
         def multiply(part: Tensor) -> Tensor:
-            rows, scales = quantise_rows(part)
-            return (torch._int_mm(rows, weight.T) * scales).mul_(steps.T)
+            rows, row_scales = quantise_rows(part)
+            return (torch._int_mm(rows, packed.T) * row_scales).mul_(scales.T)
 
-        return self._product(multiply, x, weight.shape[0])
+        return self._product(multiply, x, packed.shape[0])
 
-    def backward(self, gradient: Tensor, weight: Tensor, steps: Tensor) -> Tensor:
+    def backward(self, gradient: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
         if gradient.shape[0] < _FEWEST_ROWS:
-            return super().backward(gradient, weight, steps)
-        by_columns = weight.T.contiguous().T  # the one layout that every card multiplies at full speed
+            return super().backward(gradient, packed, scales)
+        by_columns = packed.T.contiguous().T  # the one layout that every card multiplies at full speed
 
         def multiply(part: Tensor) -> Tensor:
-            rows, scales = quantise_rows(part * steps.T.float())
-            return torch._int_mm(rows, by_columns) * scales
+            rows, row_scales = quantise_rows(part * scales.T.float())
+            return torch._int_mm(rows, by_columns) * row_scales
 
-        return self._product(multiply, gradient, weight.shape[1])
-
-    def passing_bytes(self, weight: Tensor, rows: int) -> int:
-        """The sums take four bytes each. Some layers may still be widened."""
-        return max(4 * rows * max(weight.shape) + weight.numel(), super().passing_bytes(weight, rows))
+        return self._product(multiply, gradient, packed.shape[1])
 
     def _product(self, multiply: Callable[[Tensor], Tensor], rows: Tensor, width: int) -> Tensor:
         return multiply(rows).to(rows.dtype)
@@ -68,61 +84,12 @@ class Int8InParts(Int8):
         return result
 
 
-WIDENED = Widened()
+EIGHT_BIT = EightBit()
 INT8 = Int8()
 INT8_IN_PARTS = Int8InParts()
-
-
-class EightBitLinear(nn.Linear):
-    steps: Tensor  # [outputs, 1]: the scale of each row
-
-    def __init__(self, weight: Tensor, steps: Tensor) -> None:
-        super().__init__(weight.shape[1], len(weight), bias=False, device="meta")
-        self.weight = nn.Parameter(weight, requires_grad=False)
-        self.register_buffer("steps", steps, persistent=False)
-        self.products = WIDENED
-
-    @classmethod
-    def of(cls, weight: Tensor, bias: nn.Parameter | None) -> "EightBitLinear":
-        """Each row is rounded to 255 levels between its extremes."""
-        steps = (weight.abs().amax(1, keepdim=True).float() / 127).clamp(min=_smallest_step(weight)).to(weight.dtype)
-        layer = cls((weight / steps.float()).round_().clamp_(-127, 127).to(torch.int8), steps)
-        layer.register_parameter("bias", bias)
-        return layer
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = _Product.apply(x.reshape(-1, x.shape[-1]), self.weight, self.steps, self.products)
-        if self.bias is not None:
-            y = y + self.bias
-        return y.view(*x.shape[:-1], -1)
-
-
-class _Product(torch.autograd.Function):
-    """Autograd by itself would keep each widened weight until the backward pass."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, steps: Tensor, products: Widened) -> Tensor:
-        context.save_for_backward(weight, steps)
-        context.products = products
-        return products.forward(x, weight, steps)
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        weight, steps = context.saved_tensors
-        return context.products.backward(gradient, weight, steps), None, None, None
 
 
 def quantise_rows(values: Tensor) -> tuple[Tensor, Tensor]:
     """Laid out by rows, as `_int_mm` wants them: a gradient may come transposed."""
     scales = values.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / 127
     return (values / scales).round_().to(torch.int8, memory_format=torch.contiguous_format), scales
-
-
-def wide_weight(layer: Any, device: torch.device) -> Tensor:
-    """Of any frozen layer, wherever and however it is held."""
-    weight = layer.weight.to(device)
-    return weight * layer.steps.to(device) if isinstance(layer, EightBitLinear) else weight
-
-
-def _smallest_step(weight: Tensor) -> float:
-    return max(1e-20, torch.finfo(weight.dtype).tiny * torch.finfo(weight.dtype).eps)

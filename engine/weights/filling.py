@@ -1,13 +1,15 @@
 """Giving a network that was built without weights its stored ones."""
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import TagloomError
-from .eight_bit import EightBitLinear
+from .storage import QuantisedLinear, Storage
 
 Named = Iterable[tuple[str, Tensor]]
 
@@ -17,12 +19,12 @@ def fill(
     named: Named,
     device: torch.device,
     dtype: torch.dtype,
-    eight_bit: Collection[str] = (),
+    storages: Mapping[str, Storage] = MappingProxyType({}),
     in_ram: tuple[str, ...] = (),
 ) -> None:
     """One tensor at a time, since the whole might not fit.
 
-    The linear layers at the paths in `eight_bit` get 8 bits. Matrices whose names start as in `in_ram` stay there.
+    `storages` is for linear layers, by their paths. Matrices whose names start as in `in_ram` stay there.
     """
     expected = network.state_dict()
     tensors = {}
@@ -30,11 +32,11 @@ def fill(
         if tensor.numel() != expected[name].numel():
             raise TagloomError(f"its {name} has an unusual size", "Pick another model.")
         tensor = tensor.to(device, dtype, copy=True).reshape(expected[name].shape).contiguous()
-        if name.endswith(".weight") and (path := name.removesuffix(".weight")) in eight_bit:
+        path, _, kind = name.rpartition(".")
+        if kind == "weight" and path in storages:
+            plain: Any = network.get_submodule(path)
+            layer = QuantisedLinear.of(storages[path], tensor, plain.bias)
             parent, _, child = path.rpartition(".")
-            layer = EightBitLinear.of(
-                tensor, network.get_parameter(f"{path}.bias") if f"{path}.bias" in expected else None
-            )
             setattr(network.get_submodule(parent), child, layer)
             tensor = layer.weight
         if tensor.dim() > 1 and name.startswith(in_ram):

@@ -22,7 +22,10 @@ def read_mapped(weights: Weights, expected: Mapping[str, Tensor], key_map: KeyMa
             if name not in weights:
                 raise MissingWeight(place.key)
             place = Place(name)
-        rows = None if place.start is None else range(place.start, place.start + len(like))
+        if place.start is None:
+            rows = None
+        else:
+            rows = range(place.start, place.start + len(like))
         yield name, turned(read_weight(weights[place.key], rows), place)
 
 
@@ -30,7 +33,10 @@ def in_original_layout(tensors: Mapping[str, Tensor], key_map: KeyMap) -> dict[s
     stacks: dict[str, dict[int, Tensor]] = {}
     for name, tensor in tensors.items():
         place = key_map(name)
-        stored = tensor.detach().flatten() if place.flat else turned(tensor.detach(), place)
+        if place.flat:
+            stored = tensor.detach().flatten()
+        else:
+            stored = turned(tensor.detach(), place)
         stacks.setdefault(place.key, {})[place.start or 0] = stored.contiguous()
     return {key: _stacked(stacks.pop(key)) for key in list(stacks)}
 

@@ -70,7 +70,9 @@ def check_part_folder(folder: Path) -> None:
     """All its shards must be there, and whole."""
     files = weight_files(folder)
     if not files:
-        found = "only GGUF weights" if any(folder.glob("*.gguf")) else "no .safetensors weights"
+        found = "no .safetensors weights"
+        if any(folder.glob("*.gguf")):
+            found = "only GGUF weights"
         raise TagloomError(f"holds {found}", "Download the whole model as .safetensors files.", folder)
     for file in files:
         read_header(file)

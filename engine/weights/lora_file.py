@@ -43,9 +43,11 @@ def bare_layer(name: str) -> str:
 def read_lora_shape(path: Path) -> LoraShape:
     shapes = lora_shapes(path)
     downs = [shape for key, shape in shapes.items() if key.endswith(DOWN)]
+    ranks = [shape[0] for shape in downs if shape[2:] != [3, 3]]
+    conv_ranks = [shape[0] for shape in downs if shape[2:] == [3, 3]]
     return LoraShape(
-        rank=max((shape[0] for shape in downs if shape[2:] != [3, 3]), default=0),
-        conv_rank=max((shape[0] for shape in downs if shape[2:] == [3, 3]), default=0),
+        rank=max(ranks, default=0),
+        conv_rank=max(conv_ranks, default=0),
         dora=any(key.endswith(MAGNITUDE) for key in shapes),
         train_text_encoder=any(key.startswith("lora_te") for key in shapes),
     )

@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any
 
 from ...errors import Problem
+from ...phrases import quantity
 from ...settings import TrainSettings
 from .. import survey
 from ..caption_set import CaptionSet
@@ -37,7 +38,8 @@ class Check:
     ) -> "Check":
         """It opens every image. The resolution defaults to SD 1.5's."""
         dataset, pictures = survey.survey(captions.dataset, counter, settings.masked_loss, memory)
-        dataset = dataset.accepted() if dataset.skip_bad_files and dataset.examples else dataset
+        if dataset.skip_bad_files and dataset.examples:
+            dataset = dataset.accepted()
         return cls(replace(captions, dataset=dataset), pictures, settings)
 
     @property
@@ -117,7 +119,7 @@ class Check:
         facts = self.facts
         errors = self.captions.dataset.errors
         sizes = " at {resolution} px, in batches of {batch_size}: {steps_per_epoch} steps per epoch".format_map(facts)
-        images = f"{facts['images']} image{'' if facts['images'] == 1 else 's'}"
+        images = f"{quantity(facts['images'], 'image')}"
         yield f"{images}{sizes if sized else ''}. Errors: {len(errors)}. Warnings: {len(warnings)}."
         if named := facts["captioned_by_name"]:
             yield f"  Captioned by their file names: {named}."

@@ -16,7 +16,7 @@ from ..dataset import Dataset
 from ..formats.reader import YAML
 from ..search import TagIndex, tags_of
 from .caption_files import CaptionFiles, Document, Sidecars, editable_folders, lines_take_no_weights, open_document
-from .comma_list import CaptionEntry, Sections, TextCaption, as_one_tag, entries_of, renamed_in_place, with_tags
+from .comma_list import CaptionEntry, Sections, TextCaption, as_one_tag, entries_of, with_tags
 from .tag_edit import TagEdit
 from .text_file import Change, TextFile
 from .undo import apply_changes
@@ -45,7 +45,10 @@ class EditPlan(NamedTuple):
 
 
 def chosen_rows(index: TagIndex, with_tag: str | None, without_tag: str | None, folder: str | None) -> list[int]:
-    chosen = index.in_folder(folder) if folder else np.ones(len(index.examples), bool)
+    if folder:
+        chosen = index.in_folder(folder)
+    else:
+        chosen = np.ones(len(index.examples), bool)
     for tag in split_tags(with_tag or ""):
         chosen &= index.with_tag(tag)
     for tag in split_tags(without_tag or ""):
@@ -75,9 +78,10 @@ def plan_edit(dataset: Dataset, rows: Sequence[int], edit: TagEdit) -> EditPlan:
             continue
         sidecars = files.of(image)
         if sidecars.is_listed:
-            out_of_reach += bool(has_old_tags or edit.added or edit.leading)
+            if has_old_tags or edit.added or edit.leading:
+                out_of_reach += 1
             continue
-        own = _plain_change(sidecars, examples[image].caption, edit) or _changes(sidecars, edit, is_for_all)
+        own = _changes(sidecars, edit, is_for_all)
         changes[sidecars.root] |= {change.path: change for change in own}
         if own or (has_old_tags and is_for_all and sidecars.inherited):
             changed += 1
@@ -92,16 +96,6 @@ def _written_tags(caption: Caption) -> list[str]:
     for line in caption.lines:
         tags += tags_of(line)
     return tags
-
-
-def _plain_change(files: Sidecars, caption: Caption, edit: TagEdit) -> list[Change]:
-    """The commonest edit, without taking the caption apart. Empty where that is needed."""
-    paths = files.paths
-    if edit.added or edit.leading or caption.kinds or len(paths) != 1 or paths[0].lower().endswith(YAML):
-        return []
-    file = TextFile.read(paths[0], files.reader.settings.caption_encoding)
-    text = renamed_in_place(file.text, files.reader.settings.caption_separator, edit.new_name)
-    return file.changed(text) if text else []
 
 
 def _changes(files: Sidecars, edit: TagEdit, folders_are_edited: bool) -> list[Change]:

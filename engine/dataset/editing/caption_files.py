@@ -136,7 +136,8 @@ class Sidecars:
             other_file.check_recoding(" ".join(e.written for e in entries_of([wanted]) if e.text not in spellings))
         if isinstance(document, TextCaption) and weighted:
             _check_move_to_yaml(file, document, wanted)
-            changes = [*self._as_yaml(wanted), *changes, *(file.changed(None) if file.data is not None else [])]
+            removal = [] if file.data is None else file.changed(None)
+            changes = [*self._as_yaml(wanted), *changes, *removal]
         elif isinstance(document, YamlCaption) and not (weighted or others) and _was_text(file, document, wanted):
             changes = [*self._as_text(wanted), *file.changed(None)]
         else:
@@ -146,7 +147,10 @@ class Sidecars:
     def _as_yaml(self, wanted: Sections) -> list[Change]:
         yamls = (file for file, document in self.documents if isinstance(document, YamlCaption))
         file = next(yamls, TextFile(self._new_path(".yaml"), None, ""))
-        text = file.text if "use_keep_tags" in file.text else f"{file.text.rstrip()}\n{_FROM_TEXT}".lstrip("\n")
+        if "use_keep_tags" in file.text:
+            text = file.text
+        else:
+            text = f"{file.text.rstrip()}\n{_FROM_TEXT}".lstrip("\n")
         return file.changed(YamlCaption(file.path, text, self.reader.settings).rewritten(wanted))
 
     def _as_text(self, wanted: Sections) -> list[Change]:
@@ -157,7 +161,9 @@ class Sidecars:
 
     def _new_path(self, suffix: str) -> str:
         stem = os.path.splitext(next(iter(self.paths), self.image))[0]
-        return (self.image if os.path.basename(stem).lower() in NO_CAPTIONS else stem) + suffix
+        if os.path.basename(stem).lower() in NO_CAPTIONS:
+            return self.image + suffix
+        return stem + suffix
 
 
 def open_document(file: TextFile, settings: DatasetSettings) -> Document:

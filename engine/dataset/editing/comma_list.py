@@ -1,7 +1,7 @@
 """Tags and sentences in a piece of text, and that text with some of them changed and every other character kept."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -169,9 +169,13 @@ def _closed_gap(entries: list[CaptionEntry], gaps: list[str], place: int) -> str
     if place == 0 or entries[place - 1].is_sentence:
         after = after.removeprefix(".")
     if place == len(entries) - 1:
-        return "." + after if before.startswith(".") and not after.startswith(".") else after
+        if before.startswith(".") and not after.startswith("."):
+            return "." + after
+        return after
     ends_line = re.search(r"[\r\n]", after) or after.startswith(".")
-    return after if place and ends_line and not re.search(r"[\r\n]", before) else before
+    if place and ends_line and not re.search(r"[\r\n]", before):
+        return after
+    return before
 
 
 class Line:
@@ -181,13 +185,19 @@ class Line:
         self.has_head = len(parts) > 1
         self.lists = [CommaList(part, separator, settings.keep_sentences) for part in parts]
         found = [part.entries for part in self.lists]
-        self.sections = Sections(*[*found, []][:3]) if self.has_head else Sections([], found[0], [])
+        if self.has_head:
+            self.sections = Sections(*[*found, []][:3])
+        else:
+            self.sections = Sections([], found[0], [])
 
     def rewritten(self, wanted: Sections) -> str:
         """Where it has no bars, the head and the tail join the tags."""
         if not self.has_head:
             return self.lists[0].rewritten([*wanted.head, *wanted.tags, *wanted.tail])
-        sections = wanted if self.lists[2:] else [wanted.head, [*wanted.tags, *wanted.tail]]
+        if self.lists[2:]:
+            sections = list(wanted)
+        else:
+            sections = [wanted.head, [*wanted.tags, *wanted.tail]]
         return BARS.join(part.rewritten(entries) for part, entries in zip(self.lists, sections, strict=True))
 
 
@@ -224,31 +234,17 @@ def _line_starts(text: str, whole: Line, settings: DatasetSettings) -> list[int]
     if not whole.has_head:
         return whole.lists[0].line_starts()
     # Bars at the edge of a line show that a head, tags and an ending were spread over several.
-    if any(line.strip().startswith(BARS) or line.strip().endswith(BARS) for line in text.splitlines()):
+    lines = map(str.strip, text.splitlines())
+    if any(line.startswith(BARS) or line.endswith(BARS) for line in lines):
         return []
     as_commas = text.replace(BARS, ",,,")
     return CommaList(as_commas, settings.caption_separator, settings.keep_sentences).line_starts()
 
 
-def renamed_in_place(text: str, separator: str | None, new_name: Callable[[str], str | None]) -> str | None:
-    """A quick way for one line without sentences, in which one tag gets a name that none has yet. Else None."""
-    if re.search(r"[|<\r\n]", text.rstrip()):
-        return None
-    parts = _separators(separator).split(text)
-    tags = list(map(str.strip, parts[::2]))
-    names = list(map(new_name, tags))
-    if len(names) - names.count(None) != 1 or not (name := next(filter(None, names), None)):
-        return None
-    cleaned = list(filter(None, map(_cleaned, tags)))
-    if "|" in name or clean(name) in cleaned or not cleaned or has_full_stop(cleaned[-1]):
-        return None
-    place = names.index(name)
-    parts[2 * place] = parts[2 * place].replace(tags[place], as_one_tag(name, separator), 1)
-    return "".join(parts) if _cleaned(tags[place]) else None
-
-
 def as_one_tag(text: str, separator: str | None) -> str:
-    return text.replace(" ", "_") if separator and separator.isspace() else text
+    if separator and separator.isspace():
+        return text.replace(" ", "_")
+    return text
 
 
 def with_tags(entries: list[CaptionEntry], new: list[CaptionEntry]) -> list[CaptionEntry]:

@@ -15,7 +15,10 @@ def placed(old: list[CaptionEntry], new: list[CaptionEntry]) -> list[CaptionEntr
         for before in old[old_start:old_end]:
             place = next((place for place in places if new[place].is_sentence == before.is_sentence), None)
             if place is not None:
-                written = before.written if before.text == new[place].text else new[place].written
+                if before.text == new[place].text:
+                    written = before.written
+                else:
+                    written = new[place].written
                 found[place] = new[place]._replace(written=written, place=before.place)
     return found
 

@@ -36,7 +36,9 @@ def stamp_of(files: Sidecars) -> str:
 def own_caption(files: Sidecars) -> Caption:
     files.editable()  # refuses what cannot be edited
     layers = files.reader.sidecars(files.around.files, os.path.basename(files.image))
-    return merge("", files.image, layers).caption if any(layer.caption for layer in layers) else files.words()
+    if any(layer.caption for layer in layers):
+        return merge("", files.image, layers).caption
+    return files.words()
 
 
 def inherited_tags(files: Sidecars) -> list[str]:
@@ -56,7 +58,10 @@ def sharing_images(files: Sidecars) -> list[str]:
 def fields_of(files: Sidecars) -> Fields:
     own = own_caption(files)
     (main, _), *tags = _with_whole_wildcards([(own.main, 1), *zip(own.tags, own.weights, strict=True)])
-    lines = (f"{tag} * {weight_text(weight)}" if weight != 1 or find_weight(tag) else tag for tag, weight in tags)
+    lines = []
+    for tag, weight in tags:
+        needs_weight = weight != 1 or find_weight(tag)
+        lines.append(f"{tag} * {weight_text(weight)}" if needs_weight else tag)
     return Fields(main, "\n".join(lines), own.tail)
 
 

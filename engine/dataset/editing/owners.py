@@ -22,7 +22,9 @@ class Owners:
     def of(self, stem: str) -> Image | None:
         """`a.png`, for the path `a` or `a.png`."""
         folder, separator, name = stem.rpartition(os.sep)
-        return self._by_name(folder + separator).get(spelling(name).lower()) if separator else None
+        if separator:
+            return self._by_name(folder + separator).get(spelling(name).lower())
+        return None
 
     def split(self, caption: str) -> tuple[Image | None, str]:
         """Its image, and its ending, which caption_extension can make anything, such as _tags.txt."""

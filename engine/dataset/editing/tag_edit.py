@@ -140,7 +140,9 @@ def _always_holds(text: str, trigger: str) -> bool:
 
 def _without(line: Sections, names: set[str], settings: DatasetSettings) -> Sections:
     def new_name(written: str) -> str | None:
-        return "" if matchable(CaptionEntry(written).text) in names else None
+        if matchable(CaptionEntry(written).text) in names:
+            return ""
+        return None
 
     return _renamed(line, new_name, set(), settings)
 
@@ -165,7 +167,9 @@ def _renamed(line: Sections, new_name: NewName, around: set[str], settings: Data
 
     def new_name_of_choice(written: str) -> str | None:
         name = new_name(written)
-        return "" if name is None and clean(written) in gained else name
+        if name is None and clean(written) in gained:
+            return ""
+        return name
 
     def renamed_choice(choice: Sections) -> Sections:
         return _renamed(choice, new_name_of_choice, present, settings)

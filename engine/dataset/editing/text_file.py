@@ -38,7 +38,8 @@ class TextFile(NamedTuple):
         """None removes the file. Nothing, where the text is as it was."""
         if text == self.text:
             return []
-        return [Change(self.path, self.data, None if text is None else self._encoded(text))]
+        data = None if text is None else self._encoded(text)
+        return [Change(self.path, self.data, data)]
 
     def check_recoding(self, text: str) -> None:
         """Before `text` takes some of its letters into another encoding, after which a misreading would be final."""
@@ -60,16 +61,22 @@ class TextFile(NamedTuple):
         return max(self.text) <= _LAST_OF_TWO_BYTES and _has_two_byte_letters(data, self.caption_encoding)
 
     def _encoded(self, text: str) -> bytes:
-        if not text.isascii() and not set(_BEYOND_ASCII.findall(text)) <= set(self.text):
+        may_not_fit = not text.isascii() and not set(self.text).issuperset(_BEYOND_ASCII.findall(text))
+        if may_not_fit:
             self.check_recoding(text)
-        data = self._in_unicode(text) if self.encoding.startswith("utf") else self._in_legacy_encoding(text)
+        if self.encoding.startswith("utf"):
+            data = self._in_unicode(text)
+        else:
+            data = self._in_legacy_encoding(text)
         if len(data) > MAX_TEXT_BYTES:
             raise TagloomError(f"it would be larger than {MAX_TEXT_BYTES // 10**6} MB", "Add less.", self.path)
         return data
 
     def _in_unicode(self, text: str) -> bytes:
         mark = "\ufeff".encode(self.encoding)
-        return (mark if (self.data or b"").startswith(mark) else b"") + text.encode(self.encoding)
+        if self.data and self.data.startswith(mark):
+            return mark + text.encode(self.encoding)
+        return text.encode(self.encoding)
 
     def _in_legacy_encoding(self, text: str) -> bytes:
         """UTF-8 where that lacks a letter of the text, or where it would be read back as another text or refused."""

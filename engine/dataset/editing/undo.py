@@ -99,7 +99,9 @@ def apply_changes(root: str, title: str, changes: Sequence[Change]) -> None:
 
 def last_step(root: str) -> UndoStep | None:
     records = records_in_dataset(root) or records_in(find_history(root))
-    return UndoStep(records[-1], read_title(records[-1])) if records else None
+    if records:
+        return UndoStep(records[-1], read_title(records[-1]))
+    return None
 
 
 def undo(root: str, suffixes: Sequence[str] = ()) -> str:

@@ -109,7 +109,9 @@ class _Search:
         """A found record says nothing of its images, and the same text does not prove that it is the same caption."""
         texts = {file.new: file for group in lost.values() for file in group if file.new}
         endings = {file.ending for file in texts.values()}
-        images = [image for folder in self._folders for image in self._owners.images_in(folder)] if texts else []
+        images = []
+        if texts:
+            images = [image for folder in self._folders for image in self._owners.images_in(folder)]
         for path in (stem + ending for stem in _stems(images) if stem not in taken for ending in endings):
             if not os.path.islink(path) and (file := texts.get(self._content(path) or b"")):
                 cause = f"this record would change {file.name}, which may now be {path}"

@@ -29,7 +29,9 @@ def check_writable(path: str, old: bytes | None, new: bytes | None) -> None:
     if old is not None and not (os.stat(path).st_mode & 0o222 and os.access(path, os.W_OK)):
         remedy = "Turn off Read-only in its properties, or leave its image out."
         raise TagloomError("read-only, so nothing was written", remedy, path)
-    if (old is None or new is None) and not os.access(folder := os.path.dirname(path), os.W_OK):
+    folder = os.path.dirname(path)
+    changes_folder = old is None or new is None
+    if changes_folder and not os.access(folder, os.W_OK):
         raise TagloomError("read-only or gone, so nothing was written", "Check its name and permissions.", folder)
 
 
@@ -64,6 +66,8 @@ def _overwrite(path: str, data: bytes) -> bool:
             if max(status.st_size, len(data)) > _BLOCK or status.st_nlink > 1 or data.startswith(_UTF_16):
                 return False
             padded = data.ljust(status.st_size, PADDING)
-            return file.write(padded) == len(padded) and file.truncate(len(data)) == len(data)
+            if file.write(padded) != len(padded):
+                return False
+            return file.truncate(len(data)) == len(data)
     except (FileNotFoundError, PermissionError):
         return False

@@ -43,7 +43,8 @@ class YamlCaption:
         self._main = CommaList(_value(self._fields.get("main_prompt")), None, settings.keep_sentences)
         tags = self._fields.get("tags")
         self._items = tags.value if isinstance(tags, yaml.SequenceNode) else None
-        self._listed = CommaList("" if self._items is not None else _value(tags), settings.caption_separator, False)
+        listed = _value(tags) if self._items is None else ""
+        self._listed = CommaList(listed, settings.caption_separator, False)
         entries = self._listed.entries or [_entry(item, place) for place, item in enumerate(self._items or ())]
         self.sections = Sections(self._main.entries, entries, [])
         self.lines = [self]  # as a text caption has them
@@ -66,7 +67,9 @@ class YamlCaption:
     def _set_main(self, value: str) -> Splice:
         if node := self._fields.get("main_prompt"):
             return self._set_scalar(node, value)
-        start = self._line_spans[self._root.value[0][0].start_mark.line][0] if self._root else 0
+        start = 0
+        if self._root:
+            start = self._line_spans[self._root.value[0][0].start_mark.line][0]
         return Splice(start, start, f"{self._indent()}main_prompt: {_scalar(value, commas=True)}{self._line_end}")
 
     def _set_tags(self, wanted: list[CaptionEntry]) -> Splice:
@@ -108,7 +111,9 @@ class YamlCaption:
             else:
                 pass_on(entry.place + 1)
                 lines = self._changed_item(entry, *spans[entry.place], len(dash))
-            parts.append(lines if lines.endswith(("\n", "\r")) else lines + self._line_end)
+            if not lines.endswith(("\n", "\r")):
+                lines += self._line_end
+            parts.append(lines)
         pass_on(len(items))
         text = "".join(parts)
         ends_line = self._text[: spans[-1][1]].endswith(("\n", "\r"))
@@ -120,7 +125,10 @@ class YamlCaption:
         for entry in wanted:
             if text:
                 text += self._text[spans[entry.place - 1][1] : spans[entry.place][0]] if entry.place else ", "
-            text += _flow_item(entry) if entry.place is None else self._changed_item(entry, *spans[entry.place], None)
+            if entry.place is None:
+                text += _flow_item(entry)
+            else:
+                text += self._changed_item(entry, *spans[entry.place], None)
         return Splice(spans[0][0], spans[-1][1], text)
 
     def _block_item(self, dash: str, entry: CaptionEntry, as_mapping: bool) -> str:
@@ -147,8 +155,16 @@ class YamlCaption:
             splices.append(self._set_scalar(fields["weight"], weight_text(entry.weight), is_number=True))
         elif entry.weight != old.weight:
             in_brackets = indent is None or getattr(item, "flow_style", False)
-            weight = f", weight: {weight_text(entry.weight)}" if in_brackets else self._weight_line(indent or 0, entry)
-            form = "{}" if fields else "{{tag: {}}}" if in_brackets else "tag: {}"
+            if in_brackets:
+                weight = f", weight: {weight_text(entry.weight)}"
+            else:
+                weight = self._weight_line(indent or 0, entry)
+            if fields:
+                form = "{}"
+            elif in_brackets:
+                form = "{{tag: {}}}"
+            else:
+                form = "tag: {}"
             splice = splice._replace(text=form.format(splice.text + weight))
         moved = (Splice(one.start - start, one.end - start, one.text) for one in (splice, *splices))
         return _spliced(self._text[start:end], list(moved))
@@ -160,7 +176,10 @@ class YamlCaption:
         elif is_number:
             text = value
         else:
-            text = _quoted(value) if node.style == "'" else _scalar(value.strip(), commas and not self._root.flow_style)
+            if node.style == "'":
+                text = _quoted(value)
+            else:
+                text = _scalar(value.strip(), commas and not self._root.flow_style)
         return Splice(start, end, text if start < end else f" {text}")
 
     def _indent(self) -> str:
@@ -172,7 +191,10 @@ class YamlCaption:
     def _span(self, node: Any) -> tuple[int, int]:
         last = node
         while not isinstance(last, yaml.ScalarNode) and not last.flow_style:  # a block's own end lies past its comments
-            last = last.value[-1][1] if _is_mapping(last) else last.value[-1]
+            if _is_mapping(last):
+                last = last.value[-1][1]
+            else:
+                last = last.value[-1]
         end = len(self._text[: self._offset(last.end_mark)].rstrip())
         start = self._offset(node.start_mark)
         return min(end, len(self._text) - len(self._text[start:].lstrip())), end
@@ -199,7 +221,9 @@ def _is_mapping(node: Any) -> bool:
 
 
 def _fields_of(node: Any) -> dict[str, Any]:
-    return {key.value.lower(): value for key, value in node.value} if _is_mapping(node) else {}
+    if _is_mapping(node):
+        return {key.value.lower(): value for key, value in node.value}
+    return {}
 
 
 def _value(node: Any) -> str:
@@ -217,16 +241,23 @@ def _content(sections: Sections) -> tuple[str, list[tuple[str, float]]]:
 
 
 def _quoted(value: str) -> str:
-    return "'" + value.replace("'", "''") + "'" if "\n" not in value else json.dumps(value, ensure_ascii=False)
+    if "\n" not in value:
+        return "'" + value.replace("'", "''") + "'"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _scalar(value: str, commas: bool = False) -> str:
-    return value if _PLAIN.fullmatch(value.replace(",", "x") if commas else value) else _quoted(value)
+    tested = value.replace(",", "x") if commas else value
+    if _PLAIN.fullmatch(tested):
+        return value
+    return _quoted(value)
 
 
 def _flow_item(entry: CaptionEntry) -> str:
     text = _scalar(entry.written)
-    return text if entry.weight == 1 else f"{{tag: {text}, weight: {weight_text(entry.weight)}}}"
+    if entry.weight == 1:
+        return text
+    return f"{{tag: {text}, weight: {weight_text(entry.weight)}}}"
 
 
 def _spliced(text: str, splices: Sequence[Splice]) -> str:

@@ -15,7 +15,9 @@ def is_on(value: Any) -> bool:
 
 def tables(value: Any) -> list[dict[str, Any]]:
     """The mappings in a list."""
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+    if isinstance(value, list):
+        return [item for item in value if isinstance(item, dict)]
+    return []
 
 
 def table(value: Any) -> dict[str, Any]:
@@ -27,7 +29,9 @@ def as_concepts(path: str, text: str) -> list[dict[str, Any]]:
     if '"include_subdirectories"' not in text and '"concepts"' not in text and '"balancing"' not in text:
         return []
     content = parse_json(path, text, numbers_as_text=False)
-    concepts = tables(content.get("concepts") if isinstance(content, dict) else content)
+    if isinstance(content, dict):
+        content = content.get("concepts")
+    concepts = tables(content)
     return [concept for concept in concepts if "path" in concept]
 
 

@@ -34,7 +34,10 @@ class Listing:
             for entry in os.scandir(folder):
                 if not entry.name.startswith(".") and entry.name != "__MACOSX":
                     # A link that points at itself makes DirEntry.is_dir raise.
-                    is_folder = os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
+                    if entry.is_symlink():
+                        is_folder = os.path.isdir(entry)
+                    else:
+                        is_folder = entry.is_dir()
                     (self.folders if is_folder else self.files).append(entry.name)
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
@@ -95,8 +98,11 @@ class Disk:
 
     def replay(self, looks: Iterable[Look]) -> str:
         for path, limit in looks:
-            try:  # noqa: SIM105 - contextlib.suppress would add a tenth to the time
-                self.listing(path) if limit == FOLDER else self.read(path, limit)
+            try:
+                if limit == FOLDER:
+                    self.listing(path)
+                else:
+                    self.read(path, limit)
             except TagloomError:
                 pass
         return self.digest

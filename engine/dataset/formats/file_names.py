@@ -53,4 +53,5 @@ def _looks_random(name: str) -> bool:
     changes = len(runs) - len(re.findall(r"[A-Za-z\d]+", name))
     length = sum(map(len, runs))
     has_both_cases = name not in (name.lower(), name.upper())
-    return changes >= 4 and length < 2.6 * len(runs) and length >= (7 if has_both_cases else 12)
+    least_length = 7 if has_both_cases else 12
+    return changes >= 4 and least_length <= length < 2.6 * len(runs)

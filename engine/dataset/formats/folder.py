@@ -100,7 +100,8 @@ def _inheritance(reader: Reader, files: Listing, above: _Inheritance) -> _Inheri
     listed: dict[str, list[Row]] = {}
     for row in rows:
         listed.setdefault(row.image, []).append(row)
-    inherited = replace(above, depth=above.depth + 1, layers=layers, rows=above.rows | listed if listed else above.rows)
+    all_listed = above.rows | listed if listed else above.rows
+    inherited = replace(above, depth=above.depth + 1, layers=layers, rows=all_listed)
     kohya = _KOHYA_FOLDER.fullmatch(spelling(os.path.basename(files.folder)))
     if kohya and inherited.depth <= 2:
         return replace(inherited, repeats={"multiply": float(kohya[1])}, words=parse_caption(kohya[2]))
@@ -112,7 +113,9 @@ def _shared_layers(reader: Reader, files: Listing, inherited: _Inheritance) -> l
     for name in OPTION_FILES:
         for path in files.find(name, (".txt",)):
             # An empty shuffle_tags.txt switches shuffling on by being there.
-            text = reader.text(path).strip() or ("true" if name == "shuffle_tags" else "")
+            text = reader.text(path).strip()
+            if not text and name == "shuffle_tags":
+                text = "true"
             with blaming(path):
                 layers.append(Layer(None, {name: OPTIONS[name].parse(text)}))
     return [*layers, *inherited.layers, Layer(None, inherited.repeats)]

@@ -75,7 +75,10 @@ class Index:
 
 def _reading(settings: DatasetSettings) -> list[object]:
     """What else decides how the same files are read. A list's paths may start at the working folder."""
-    start = None if typed_path(settings.data or "").is_dir() else os.getcwd()
+    if typed_path(settings.data or "").is_dir():
+        start = None
+    else:
+        start = os.getcwd()
     return [
         settings.caption_encoding,
         settings.repeats,

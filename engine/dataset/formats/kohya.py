@@ -84,8 +84,12 @@ def read_toml(reader: Reader, path: str) -> None:
 
 def as_json_config(path: str, text: str) -> Values | None:
     """None for a JSON file that is a list of images instead."""
-    content = parse_json(path, text, numbers_as_text=False) if '"datasets"' in text else None
-    return content if isinstance(content, dict) and isinstance(content.get("datasets"), list) else None
+    content = None
+    if '"datasets"' in text:
+        content = parse_json(path, text, numbers_as_text=False)
+    if isinstance(content, dict) and isinstance(content.get("datasets"), list):
+        return content
+    return None
 
 
 def read_config(reader: Reader, path: str, content: Values) -> None:
@@ -119,7 +123,9 @@ def read_config(reader: Reader, path: str, content: Values) -> None:
 def _without_resolutions(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_resolutions(v) for key, v in value.items() if key not in ("resolution", "resolutions")}
-    return list(map(_without_resolutions, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return list(map(_without_resolutions, value))
+    return value
 
 
 def _source(values: Values) -> str:
@@ -154,9 +160,14 @@ def _honoured(reader: Reader, path: str, table: Any, *nested: str) -> Values:
 
 def _read_subset(reader: Reader, path: str, values: Values) -> None:
     separator = values.get("caption_separator", "")
-    reader.separator = separator if separator and separator.strip() != "," else reader.settings.caption_separator
+    if separator and separator.strip() != ",":
+        reader.separator = separator
+    else:
+        reader.separator = reader.settings.caption_separator
     starts = path_starts(path)
-    folder = _image_folder(reader, values["image_dir"], starts) if values.get("image_dir") else None
+    folder = None
+    if values.get("image_dir"):
+        folder = _image_folder(reader, values["image_dir"], starts)
     if name := values.get("metadata_file"):
         if not (listed := locate(reader, name, starts)):
             raise TagloomError(f"the metadata_file {name!r} is not there", "Correct the path.")

@@ -13,14 +13,18 @@ def as_kohya_reads(reader: Reader, caption: Caption, layers: list[Layer], values
     suffix = values.get("caption_suffix", "")
     bars = values.get("keep_tokens_separator") or BARS
     texts = [layer.text for layer in layers if layer.caption]
-    text = texts[0] if len(texts) == 1 and texts[0] is not None else as_line(caption, reader.separator)
+    if len(texts) == 1 and texts[0] is not None:
+        text = texts[0]
+    else:
+        text = as_line(caption, reader.separator)
     if prefix or suffix or bars != BARS:
         lines = [line for line in text.split("\n") if line.strip()]
         text, *lines = (f"{prefix} {one} {suffix}".replace(bars, BARS) for one in (text.strip(), *lines))
         weights = dict(zip(caption.tags, caption.weights, strict=True))
         read = reader.parse(text)
         read = read._replace(weights=tuple(weights.get(tag, 1.0) for tag in read.tags))
-        caption = caption.with_text(read)._replace(lines=tuple(map(reader.parse, lines)) if caption.lines else ())
+        parsed_lines = tuple(map(reader.parse, lines)) if caption.lines else ()
+        caption = caption.with_text(read)._replace(lines=parsed_lines)
     if BARS in text and caption.keep_tags:  # the bars take the place of keep_tokens
         caption = caption._replace(keep_tags=0)
     glue = values.get("secondary_separator")
@@ -33,9 +37,6 @@ def _unglued(caption: Caption, glue: str) -> Caption:
     def unglued(text: str) -> str:
         return JOINER.join(filter(None, map(clean, text.split(glue))))
 
-    return caption._replace(
-        main=unglued(caption.main),
-        tags=tuple(map(unglued, caption.tags)),
-        tail=unglued(caption.tail),
-        lines=tuple(_unglued(line, glue) for line in caption.lines),
-    )
+    tags = tuple(map(unglued, caption.tags))
+    lines = tuple(_unglued(line, glue) for line in caption.lines)
+    return caption._replace(main=unglued(caption.main), tags=tags, tail=unglued(caption.tail), lines=lines)

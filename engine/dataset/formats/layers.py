@@ -68,6 +68,6 @@ def _with_pieces(body: list[Piece], pieces: list[Piece]) -> list[Piece]:
 
 def own(layer: Layer) -> Layer:
     """An image's own YAML: where it lists tags, the caption is a weighted one."""
-    return (
-        layer._replace(caption=layer.caption._replace(weighted=True)) if layer.caption and layer.caption.tags else layer
-    )
+    if layer.caption and layer.caption.tags:
+        return layer._replace(caption=layer.caption._replace(weighted=True))
+    return layer

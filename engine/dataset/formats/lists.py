@@ -40,7 +40,10 @@ def read_list(reader: Reader, path: str, text: str) -> None:
         with reader.collecting(row.image):
             folder, image = os.path.split(row.image)
             captioned = any(layer.caption for layer in row.layers)
-            layers = row.layers if captioned else [*row.layers, *reader.sidecars(reader.disk.listing(folder), image)]
+            if captioned:
+                layers = row.layers
+            else:
+                layers = [*row.layers, *reader.sidecars(reader.disk.listing(folder), image)]
             reader.examples.append(reader.listed(row.image, layers, []))
 
 
@@ -61,7 +64,9 @@ def read_caption_table(reader: Reader, path: str) -> list[Row]:
 
 def _records(path: str, text: str) -> Iterator[Record]:
     suffix = os.path.splitext(path)[1].lower()
-    return _csv(path, text) if suffix in (".csv", ".tsv") else _json(path, text, suffix == ".jsonl")
+    if suffix in (".csv", ".tsv"):
+        return _csv(path, text)
+    return _json(path, text, suffix == ".jsonl")
 
 
 def _rows(
@@ -71,7 +76,9 @@ def _rows(
     folders = list(starts) or path_starts(path)
     for line, record in records:
         with reader.collecting(path, line):
-            fields = {_key(key): value for key, value in record.items()} if isinstance(record, dict) else {}
+            fields = {}
+            if isinstance(record, dict):
+                fields = {_key(key): value for key, value in record.items()}
             name = next((fields[key] for key in _IMAGE_KEYS if fields.get(key)), None)
             if not isinstance(name, str):
                 raise TagloomError(f"the entry {str(record)[:60]} names no image", "Give it a file_name.")
@@ -133,7 +140,9 @@ def _layers(reader: Reader, path: str, line: int | None, fields: dict[str, Any])
 
 def _lines(text: Any) -> str:
     """Several captions for one image count as the lines of one caption file."""
-    return "\n".join(map(str, text)) if isinstance(text, list) else "" if text is None else str(text)
+    if isinstance(text, list):
+        return "\n".join(map(str, text))
+    return "" if text is None else str(text)
 
 
 def _text_layer(reader: Reader, path: str, line: int | None, text: str) -> Layer:
@@ -145,13 +154,17 @@ def _text_layer(reader: Reader, path: str, line: int | None, text: str) -> Layer
         if not (file := locate(reader, text, path_starts(path))):
             raise TagloomError(f"the caption file '{text[:200]}' is not there", "Correct the name.")
         is_yaml = file.lower().endswith(YAML)
-        return own(reader.yaml_layer(file)) if is_yaml else reader.text_layer(file, reader.text(file))
+        if is_yaml:
+            return own(reader.yaml_layer(file))
+        return reader.text_layer(file, reader.text(file))
     return reader.text_layer(path, text.replace("\r", "\n"), line)
 
 
 def parse_json(path: str, text: str, line: int | None = None, numbers_as_text: bool = True) -> Any:
     try:
-        return json.loads(text, parse_int=str, parse_float=str) if numbers_as_text else json.loads(text)
+        if numbers_as_text:
+            return json.loads(text, parse_int=str, parse_float=str)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         remedy = "Check its commas and quotes. A backslash is written twice."
         cause = f"not valid JSON ({getattr(error, 'msg', 'nested too deeply')})"
@@ -173,7 +186,9 @@ def _entry(image: str, value: Any) -> Any:
         return {"image": image, **value}
     if isinstance(value, list) and all(isinstance(text, str) for text in value):
         return {"image": image, "caption": _Choices(" ".join(text.splitlines()) for text in value)}
-    return {"image": image, "caption": value} if isinstance(value, str) else image
+    if isinstance(value, str):
+        return {"image": image, "caption": value}
+    return image
 
 
 def _csv(path: str, text: str) -> Iterator[Record]:

@@ -60,11 +60,15 @@ def _read(settings: DatasetSettings) -> Dataset:
     path = typed_path(settings.data)
     if not path.exists():
         raise TagloomError("no such folder or file", _WANTED, path)
-    if not (read := read_folder if path.is_dir() else _FILES.get(path.suffix.lower())):
+    read = _FILES.get(path.suffix.lower())
+    if path.is_dir():
+        read = read_folder
+    if not read:
         raise TagloomError("not a dataset", _WANTED, path)
     index = Index(str(path))
     if not (dataset := index.dataset(settings)):
-        reader = Reader(settings, str(path if path.is_dir() else path.parent), index.load("yaml"))
+        root = path if path.is_dir() else path.parent
+        reader = Reader(settings, str(root), index.load("yaml"))
         with reader.collecting(str(path)):
             read(reader, str(path))
         index.keep(dataset := reader.dataset(), reader)

@@ -60,7 +60,10 @@ def note_unread(reader: Reader, files: Listing, images: Collection[str]) -> None
                 "a caption without an image", "Name it like its image, or remove it.", path, kind="orphan"
             )
             # a.txt.txt is what Notepad saves when Windows hides extensions.
-            (reader.warnings if stem.rpartition(".")[0] in stems else reader.remarks).append(problem)
+            if stem.rpartition(".")[0] in stems:
+                reader.warnings.append(problem)
+            else:
+                reader.remarks.append(problem)
     for (kind, suffix), (first, *others) in unread.items():
         cause = f"this {kind} is not read"
         if others:

@@ -21,7 +21,11 @@ def read_yaml_layer(path: str, text: str, separator: str | None) -> tuple[Layer,
 
 
 def open_yaml(path: str, text: str) -> YamlFile:
-    return YamlFile(path, _LOOSE_WEIGHT.sub(lambda found: found[1] + found[2] + " " * len(found[1]), tidy(text)))
+
+    def indented(found: re.Match[str]) -> str:
+        return found[1] + found[2] + " " * len(found[1])
+
+    return YamlFile(path, _LOOSE_WEIGHT.sub(indented, tidy(text)))
 
 
 def read_layer(file: YamlFile, entries: dict[str, Node], separator: str | None) -> tuple[Layer, list[Problem]]:

@@ -28,9 +28,10 @@ def bucket_sizes(resolution: int, rules: BucketSettings = USUAL_BUCKETS) -> list
     """Sizes of at most `resolution` squared pixels."""
     step = _step(resolution, rules)
     longest = (rules.max_bucket_side or resolution**2) // step * step
-    pairs = [
-        (short, min(resolution**2 // short // step * step, longest)) for short in range(step, resolution + 1, step)
-    ]
+    pairs = []
+    for short in range(step, resolution + 1, step):
+        long = resolution**2 // short // step * step
+        pairs.append((short, min(long, longest)))
     pairs = [(short, long) for short, long in pairs if (rules.min_bucket_side or 0) <= short <= long]
     if not (rules.min_bucket_side and rules.max_bucket_side):
         pairs = [(short, long) for short, long in pairs if long <= short * _MAX_ASPECT]
@@ -42,14 +43,17 @@ def bucket_sizes(resolution: int, rules: BucketSettings = USUAL_BUCKETS) -> list
 
 def _step(resolution: int, rules: BucketSettings) -> int:
     """64 from 512 px up, and finer below."""
-    return rules.bucket_step or next(s for s in (64, 32, 16, 8) if s * 8 <= resolution and resolution % s == 0)
+    fitting = (step for step in (64, 32, 16, 8) if step * 8 <= resolution and resolution % step == 0)
+    return rules.bucket_step or next(fitting)
 
 
 @cache
 def frame(width: int, height: int, resolution: int, rules: BucketSettings = USUAL_BUCKETS) -> Framing:
     across, down = rules.only_size or _bucket(width, height, resolution, rules)
     scale = max(across / width, down / height)
-    return Framing(across, down, round((width * scale - across) / 2), round((height * scale - down) / 2))
+    left = round((width * scale - across) / 2)
+    top = round((height * scale - down) / 2)
+    return Framing(across, down, left, top)
 
 
 def _bucket(width: int, height: int, resolution: int, rules: BucketSettings) -> tuple[int, int]:
@@ -59,7 +63,9 @@ def _bucket(width: int, height: int, resolution: int, rules: BucketSettings) -> 
         return across, down
     step = _step(resolution, rules)
     least = math.ceil(_SHORTEST_SIDE / step) * step
-    return max(min(across, width // step * step), least), max(min(down, height // step * step), least)
+    across = min(across, width // step * step)
+    down = min(down, height // step * step)
+    return max(across, least), max(down, least)
 
 
 def enlargement(width: int, height: int, framing: Framing) -> float:

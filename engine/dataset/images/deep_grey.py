@@ -41,7 +41,9 @@ def to_eight_bits(image: Image.Image) -> Image.Image:
         white = next((lower for lower in (255, 65535) if values.max() <= lower), white)
     values *= 255 / white
     grey = values.clip(0, 255, out=values).round(out=values).astype(np.uint8)
-    result = Image.fromarray(255 - grey if tags.get(_PHOTOMETRIC) == _MIN_IS_WHITE else grey)
+    if tags.get(_PHOTOMETRIC) == _MIN_IS_WHITE:
+        grey = 255 - grey
+    result = Image.fromarray(grey)
     if "transparency" in image.info:
         result.putalpha(Image.fromarray(stored != image.info["transparency"]).convert("L"))
     return result

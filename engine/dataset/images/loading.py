@@ -139,7 +139,10 @@ def load_mask(path: str, shrink: Shrink = Image.Image.copy) -> Image.Image:
         image, alpha = _layers(file)
         if not mask:
             return shrink(alpha or Image.new("L", image.size, "white"))
-        return shrink(ImageChops.multiply(image.convert("L"), alpha) if alpha else image.convert("L"))
+        grey = image.convert("L")
+        if alpha:
+            grey = ImageChops.multiply(grey, alpha)
+        return shrink(grey)
 
 
 def _has_alpha(image: Image.Image) -> bool:
@@ -147,7 +150,9 @@ def _has_alpha(image: Image.Image) -> bool:
 
 
 def _on_white(image: Image.Image, alpha: Image.Image | None) -> Image.Image:
-    return Image.composite(image, Image.new("RGB", image.size, "white"), alpha) if alpha else image
+    if alpha:
+        return Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    return image
 
 
 def _layers(file: Image.Image) -> tuple[Image.Image, Image.Image | None]:
@@ -157,7 +162,9 @@ def _layers(file: Image.Image) -> tuple[Image.Image, Image.Image | None]:
         image = ImageOps.exif_transpose(file)
     if is_deep_grey(image):
         image = to_eight_bits(image)
-    alpha = image.convert("RGBA").getchannel("A") if _has_alpha(image) else None
+    alpha = None
+    if _has_alpha(image):
+        alpha = image.convert("RGBA").getchannel("A")
     return _srgb(image, file.info.get("icc_profile")), alpha
 
 

@@ -89,7 +89,7 @@ class Anima(FlowModel):
     def stand_in_text(self, tokens: Tensor) -> Conditioning:
         return {"states": torch.empty(len(tokens), T5_TOKENS + 1, self.denoiser.config.text_embed_dim)}
 
-    def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor]) -> Tensor:
         frames = functional.pad(noisy, (0, 0, 0, 0, 0, 1))[:, :, None]
         return self.denoiser(frames, time, conditioning["states"].to(noisy.dtype))
 

@@ -22,7 +22,10 @@ def write_networks(
         for part, name in classes.items():
             library = transformers if part.startswith("text_encoder") else diffusers
             kind = getattr(library, name)
-            network = kind(**configs[part]) if library is diffusers else kind(kind.config_class(**configs[part]))
+            if library is diffusers:
+                network = kind(**configs[part])
+            else:
+                network = kind(kind.config_class(**configs[part]))
             torch.nn.Module.to(network, dtype or torch.float32).save_pretrained(folder / part, safe_serialization=True)
             index[part] = [library.__name__, name]
     return index

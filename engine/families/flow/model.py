@@ -80,7 +80,10 @@ class FlowModel(Model):
         """The diffusion model alone, under its original names, in bf16 unless told otherwise."""
         tensors = {}
         for part, prefix in self.exported.items():
-            named = trained["denoiser"] if part == self.denoiser_part else self.text_encoders[part].state_dict()
+            if part == self.denoiser_part:
+                named = trained["denoiser"]
+            else:
+                named = self.text_encoders[part].state_dict()
             for key, tensor in pending_in_original_layout(pending_tensors(named), partial(self.place, part)).items():
                 tensors[prefix + key] = tensor.to(dtype or torch.bfloat16)
         write_tensors(tensors, path, metadata)
@@ -90,7 +93,7 @@ class FlowModel(Model):
 
     def lora_targets(self, text: bool, convolutions: bool = False, every_layer: bool = False) -> Targets:
         """The blocks' attention and feed-forward layers, and whichever others the initial LoRA adapts."""
-        paths = [path for path in self.eight_bit_layers() if self.is_usual_layer(path)]
+        paths = [path for path in self.quantisable_layers() if self.is_usual_layer(path)]
         if every_layer:
             paths = [path for path, layer in self.denoiser.named_modules() if isinstance(layer, nn.Linear)]
         layers = self._lora_layers
@@ -103,13 +106,17 @@ class FlowModel(Model):
         for key, tensor in tensors.items():
             layer, kind = split_key(key)
             stack = self._lora_layers.get(bare_layer(layer), [])
-            if not stack or (kind == UP and len(tensor) != sum(outputs for _, _, outputs in stack)):
+            rows = sum(outputs for _, _, outputs in stack)
+            if not stack or (kind == UP and len(tensor) != rows):
                 raise TagloomError(f"its layer {layer} does not fit this model", "Use the model it was trained on.")
             if kind == MAGNITUDE and stack[1:]:
                 raise TagloomError(f"its DoRA of {layer} spans layers that Tagloom trains apart", "Use a plain LoRA.")
             for path, place, outputs in stack:
                 start = place.start or 0
-                own = tensor if kind != UP else turned(tensor[start : start + outputs], place)
+                if kind != UP:
+                    own = tensor
+                else:
+                    own = turned(tensor[start : start + outputs], place)
                 renamed[f"{self.lora_name(path)}.{kind}"] = own
         return renamed
 

@@ -25,7 +25,9 @@ class QwenFlowSpec(FlowSpec):
     def refuse_distilled(self, name: str, path: Path) -> None:
         index = path / "model_index.json"
         is_named_so = re.search(self.distilled_names, name, re.I) and not re.search("base|raw|de.?turbo", name, re.I)
-        is_marked = read_json(index).get("is_distilled") if index.is_file() else None
+        is_marked = None
+        if index.is_file():
+            is_marked = read_json(index).get("is_distilled")
         if is_marked or (is_marked is None and is_named_so):
             cause = f"{name} is distilled, and training would spoil its few-step pictures"
             remedy = f"Train on {self.base_model}, and use the LoRA with either."

@@ -47,11 +47,14 @@ def flux_place(name: str, width: int, double: Stacks = DOUBLE, singles: Stacks =
     if not block:
         return Place(renamed(name, _OUTSIDE), swapped=name.startswith("norm_out."))
     single, number, layer, kind = block.groups()
-    original, stacked = next(entry for entry in (singles if single else double).items() if layer in entry[1])
+    layers = singles if single else double
+    original, stacked = next(entry for entry in layers.items() if layer in entry[1])
     if original.endswith("_norm"):
         kind = "scale"
     key = f"{single or 'double_'}blocks.{number}.{original}.{kind}"
-    return Place(key, stacked.index(layer) * width) if len(stacked) > 1 else Place(key)
+    if len(stacked) > 1:
+        return Place(key, stacked.index(layer) * width)
+    return Place(key)
 
 
 def flux_key(name: str) -> str:

@@ -101,7 +101,7 @@ class Flux(FlowModel):
             "guidance": torch.empty(len(tokens)),
         }
 
-    def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor]) -> Tensor:
         positions = functional.pad(patch_positions(noisy), (0, 0, conditioning["states"].shape[1], 0))
         return as_latents(self.denoiser(as_patches(noisy), positions, time, conditioning), noisy)
 

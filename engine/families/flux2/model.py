@@ -35,7 +35,9 @@ def sampling_shift(patches: int, steps: int) -> float:
     """Its authors' fit, between the best logarithms for 10 and for 200 steps."""
     for_200 = 0.00016927 * patches + 0.45666666
     for_10 = 8.73809524e-05 * patches + 1.89833333
-    return math.exp(for_200 if patches > 4300 else for_200 + (for_10 - for_200) * (200 - steps) / 190)
+    if patches > 4300:
+        return math.exp(for_200)
+    return math.exp(for_200 + (for_10 - for_200) * (200 - steps) / 190)
 
 
 class Flux2(QwenFlowModel):
@@ -57,13 +59,17 @@ class Flux2(QwenFlowModel):
         self.text_encoders = {"text_encoder": self.new_encoder()}
 
     def place(self, part: str, name: str) -> Place:
-        return flux2_place(name, self.denoiser.inner_dim) if part == "transformer" else super().place(part, name)
+        if part == "transformer":
+            return flux2_place(name, self.denoiser.inner_dim)
+        return super().place(part, name)
 
     def blocks(self) -> list[nn.Module]:
         return [*self.denoiser.transformer_blocks, *self.denoiser.single_transformer_blocks]
 
     def block_forward(self, block: nn.Module, compiler: Compiler) -> Callable[..., Any]:
-        return partial(compiler(double_block if block in self.denoiser.transformer_blocks else single_block), block)
+        if block in self.denoiser.transformer_blocks:
+            return partial(compiler(double_block), block)
+        return partial(compiler(single_block), block)
 
     def shared_inputs(self) -> Iterator[tuple[str, Sequence[str]]]:
         for number in range(len(self.denoiser.transformer_blocks)):
@@ -73,7 +79,7 @@ class Flux2(QwenFlowModel):
     def load_autoencoder(self, device: torch.device) -> NormedVae:
         return NormedVae(self.loaded_vae(device))
 
-    def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning, geometry: Tensor) -> Tensor:
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         """The text's tokens are numbered along a fourth axis."""
         states = conditioning["states"]
         of_words = functional.pad(torch.arange(states.shape[1], device=noisy.device)[:, None], (3, 0))

@@ -48,7 +48,9 @@ def _flux2_vae(shapes: Shapes) -> Config:
     config = flux2_vae_config(sized_vae(1, shapes, 32))
     widths = config["block_out_channels"]
     decoder = [width * shapes["decoder.conv_in.weight"][0] // widths[-1] for width in widths]
-    return config if decoder == widths else config | {"decoder_block_out_channels": decoder}
+    if decoder == widths:
+        return config
+    return config | {"decoder_block_out_channels": decoder}
 
 
 def _not_klein(path: str | Path) -> TagloomError:

@@ -34,7 +34,8 @@ def write_blank_model(folder: Path, family: str, configs: dict[str, Config], dty
     """The vision tower is never run, so it is tiny at any size."""
     text = configs["text_encoder"]
     pairs = text["head_dim"] // 2
-    sections = [pairs - 2 * (5 * pairs // 16), 5 * pairs // 16, 5 * pairs // 16]
+    spatial = 5 * pairs // 16
+    sections = [pairs - 2 * spatial, spatial, spatial]
     rope = {"rope_theta": 5e6, "rope_scaling": {"rope_type": "default", "mrope_section": sections}}
     tower = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "deepstack_visual_indexes": [0]}
     encoder = {"text_config": text | rope, "vision_config": tower | {"out_hidden_size": text["hidden_size"]}}

@@ -50,7 +50,9 @@ class Krea2(QwenFlowModel):
         self.text_encoders = {"text_encoder": self.new_encoder()}
 
     def place(self, part: str, name: str) -> Place:
-        return krea2_place(name) if part == "transformer" else super().place(part, name)
+        if part == "transformer":
+            return krea2_place(name)
+        return super().place(part, name)
 
     def blocks(self) -> list[nn.Module]:
         fusion = self.denoiser.text_fusion
@@ -58,7 +60,9 @@ class Krea2(QwenFlowModel):
 
     def block_forward(self, block: nn.Module, compiler: Compiler) -> Callable[..., Any]:
         """The text's blocks are few, and are not worth compilations of their own."""
-        return partial(compiler(krea2_block) if block in self.denoiser.transformer_blocks else text_block, block)
+        if block in self.denoiser.transformer_blocks:
+            return partial(compiler(krea2_block), block)
+        return partial(text_block, block)
 
     def is_usual_layer(self, path: str) -> bool:
         return path.startswith("transformer_blocks.")
@@ -72,6 +76,6 @@ class Krea2(QwenFlowModel):
     def load_autoencoder(self, device: torch.device) -> VideoVae:
         return VideoVae(self.loaded_vae(device))
 
-    def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning, geometry: Tensor) -> Tensor:
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         positions = functional.pad(patch_positions(noisy), (0, 0, conditioning["states"].shape[1], 0))
         return as_latents(self.denoiser(as_patches(noisy), positions, time, conditioning), noisy)

@@ -48,11 +48,9 @@ def clip_config(encoder: Encoder, width: int, layers: int, inner: int) -> dict[s
 
 
 def sized_clip(encoder: Encoder, shapes: Shapes) -> Config:
-    key = (
-        "transformer.resblocks.{}.mlp.c_fc.weight"
-        if encoder.open_clip
-        else "text_model.encoder.layers.{}.mlp.fc1.weight"
-    )
+    key = "text_model.encoder.layers.{}.mlp.fc1.weight"
+    if encoder.open_clip:
+        key = "transformer.resblocks.{}.mlp.c_fc.weight"
     inner, width = shapes[key.format(0)]
     return clip_config(encoder, width, count_keys(shapes, key.format), inner)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...weights.eight_bit import EightBitLinear
+from ...weights.frozen_layer import joined
 from .fp16 import for_layers
 
 QKV = ("to_q", "to_k", "to_v")
@@ -48,18 +48,11 @@ def project_each(
 def fuse(network: nn.Module, path: str, names: Sequence[str]) -> Fused:
     """One layer in place of several of one shape that read the same input."""
     attention = network.get_submodule(path)
-    layers = [getattr(attention, name) for name in names]
-    weight = torch.cat([layer.weight for layer in layers])
-    if isinstance(layers[0], EightBitLinear):
-        joined: nn.Linear = EightBitLinear(weight, torch.cat([layer.steps for layer in layers]))
-    else:
-        joined = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-        joined.weight = nn.Parameter(weight, requires_grad=False)
-    if layers[0].bias is not None:
-        joined.bias = nn.Parameter(torch.cat([layer.bias for layer in layers]), requires_grad=False)
+    whole = joined([getattr(attention, name) for name in names])
     for name in names:
         delattr(attention, name)
-    setattr(attention, fused_name := "_".join(names), joined)
+    fused_name = "_".join(names)
+    setattr(attention, fused_name, whole)
     return {f"{path}.{name}": (f"{path}.{fused_name}", part) for part, name in enumerate(names)}
 
 
@@ -108,7 +101,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
 
 def like_an_output(x: Tensor) -> Tensor:
     """The first block's input, as no view and with a gradient. Else that block would be compiled apart."""
-    return x.clone().requires_grad_() if torch.is_grad_enabled() else x
+    if torch.is_grad_enabled():
+        return x.clone().requires_grad_()
+    return x
 
 
 def has_wide_kernel(layer: Any) -> bool:

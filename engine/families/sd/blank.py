@@ -34,17 +34,18 @@ def blank_configs(family: str, tiny: bool) -> dict[str, Config]:
     context = sum(width for width, _ in clips)
     added = clips[-1][0] + _SIZES if family == "sdxl" else 0
     size = {"sample_size": 8 if tiny else variant.resolution // 8}
-    return {
+    if tiny:
+        vae = vae_config(variant.latent_scale, (32,) * 4, 1)
+    else:
+        vae = vae_config(variant.latent_scale, (128, 256, 512, 512), 2)
+    configs = {
         "unet": unet_config(family, widths, resnets, depths, context, added) | size,
-        "vae": vae_config(variant.latent_scale, (32,) * 4, 1)
-        if tiny
-        else vae_config(variant.latent_scale, (128, 256, 512, 512), 2),
+        "vae": vae,
         "scheduler": SCHEDULE | {"prediction_type": "v_prediction" if family == "sd2" else "epsilon"},
-        **{
-            encoder.part: clip_config(encoder, width, layers, 4 * width)
-            for encoder, (width, layers) in zip(variant.encoders, clips, strict=True)
-        },
     }
+    for encoder, (width, layers) in zip(variant.encoders, clips, strict=True):
+        configs[encoder.part] = clip_config(encoder, width, layers, 4 * width)
+    return configs
 
 
 def trial_configs(tiny: bool) -> dict[str, Config]:

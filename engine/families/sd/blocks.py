@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.grad import conv2d_input
 
+from ...weights.frozen_layer import is_plain
 from ..parts.layers import QKV, attend, in_heads, project, project_each
 
 
@@ -24,9 +25,15 @@ def transformer_block(
     x = x + own.to_out[0](attend(query, key, value))
     cross = block.attn2
     text = encoder_hidden_states
-    keys, values = text if isinstance(text, tuple) else (cross.to_k(text), cross.to_v(text))
+    if isinstance(text, tuple):
+        keys, values = text
+    else:
+        keys, values = (cross.to_k(text), cross.to_v(text))
     query, key, value = (in_heads(part, cross.heads) for part in (project(cross.to_q, block.norm2, x), keys, values))
-    mask = None if encoder_attention_mask is None else encoder_attention_mask[:, None].to(query.dtype)
+    if encoder_attention_mask is None:
+        mask = None
+    else:
+        mask = encoder_attention_mask[:, None].to(query.dtype)
     x = x + cross.to_out[0](attend(query, key, value, mask))
     return x + project(block.ff.net[2], _geglu, project(block.ff.net[0].proj, block.norm3, x))
 
@@ -47,7 +54,9 @@ def resnet_block(block: Any, activate: Callable[..., Tensor], x: Tensor, time: T
     hidden = _convolve(block.conv1, activated(block.norm1, x))
     hidden = hidden + block.time_emb_proj(functional.silu(time))[:, :, None, None]
     hidden = _convolve(block.conv2, activated(block.norm2, hidden))
-    return hidden + (x if block.conv_shortcut is None else _convolve(block.conv_shortcut, x))
+    if block.conv_shortcut is None:
+        return hidden + x
+    return hidden + _convolve(block.conv_shortcut, x)
 
 
 def is_plain_resnet(block: Any) -> bool:
@@ -59,7 +68,7 @@ def norm_silu(x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) 
 
 
 def _convolve(layer: Any, x: Tensor) -> Tensor:
-    if isinstance(layer, nn.Conv2d) and not layer.weight.requires_grad:
+    if isinstance(layer, nn.Conv2d) and is_plain(layer) and not layer.weight.requires_grad:
         return _FrozenConvolution.apply(x, layer.weight, layer.bias, layer.padding)
     return layer(x)
 

@@ -62,5 +62,8 @@ def unet_key(config: Config, name: str) -> str:
         place = 2 if "Attn" in config["up_block_types"][level] else 1
         return f"output_blocks.{(level + 1) * stride - 1}.{place}.{rest}"
     number = level * stride + layer
-    start = f"input_blocks.{number + 1}" if side == "down" else f"output_blocks.{number}"
+    if side == "down":
+        start = f"input_blocks.{number + 1}"
+    else:
+        start = f"output_blocks.{number}"
     return f"{start}.{1 if kind == 'attentions' else 0}.{rest}"

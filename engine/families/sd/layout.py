@@ -69,7 +69,10 @@ def describe_folder(path: Path, name: str, family: str) -> Checkpoint:
     configs = part_configs(path, parts, optional=["vae"])
     configs["scheduler"] = folder_schedule(path)
     size = unet.get("sample_size")
-    resolution = max(size * 8, 64) if isinstance(size, int) else VARIANTS[family].resolution
+    if isinstance(size, int):
+        resolution = max(size * 8, 64)
+    else:
+        resolution = VARIANTS[family].resolution
     checkpoint = Checkpoint(str(path), name, family, resolution, _text_layers(family, configs), configs)
     return replace(checkpoint, scaled=checkpoint.has_scales())
 

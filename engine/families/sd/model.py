@@ -53,7 +53,10 @@ class StableDiffusion(Model):
             self.text_encoders = {encoder.part: self._clip(encoder) for encoder in self.variant.encoders}
             self._vae = AutoencoderKL.from_config(checkpoint.configs["vae"])
         self._own_prediction = checkpoint.configs["scheduler"].get("prediction_type") or self._guess_prediction()
-        prediction = self._own_prediction if settings.prediction == "auto" else settings.prediction
+        if settings.prediction == "auto":
+            prediction = self._own_prediction
+        else:
+            prediction = settings.prediction
         self.schedule = checkpoint.configs["scheduler"] | {"prediction_type": prediction}
         if settings.zero_terminal_snr is not None:
             self.schedule["rescale_betas_zero_snr"] = settings.zero_terminal_snr
@@ -114,8 +117,8 @@ class StableDiffusion(Model):
         elif allowed and not self._shared_text and SharedText.serves(blocks):
             self._shared_text = SharedText(blocks)
 
-    def eight_bit_layers(self) -> list[str]:
-        return [path for path in super().eight_bit_layers() if ".transformer_blocks." in path]
+    def quantisable_layers(self) -> list[str]:
+        return [path for path in super().quantisable_layers() if ".transformer_blocks." in path]
 
     def _transformer_blocks(self) -> dict[str, nn.Module]:
         return {
@@ -136,8 +139,10 @@ class StableDiffusion(Model):
             conditioning["mask"] = used[:, :, None].expand(-1, -1, states[0].shape[1] // chunks).flatten(1)
         return conditioning
 
-    def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor], geometry: Tensor) -> Tensor:
-        added = {"text_embeds": conditioning["pooled"], "time_ids": geometry} if "pooled" in conditioning else None
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: dict[str, Tensor]) -> Tensor:
+        added = None
+        if "pooled" in conditioning:
+            added = {"text_embeds": conditioning["pooled"], "time_ids": conditioning["geometry"]}
         states = conditioning["states"].to(noisy.dtype)
         if self._shared_text:
             self._shared_text.project(states)
@@ -152,7 +157,10 @@ class StableDiffusion(Model):
 
     def lora_targets(self, text: bool, convolutions: bool = False, every_layer: bool = False) -> Targets:
         """kohya's choice of layers, and its names."""
-        within = [".attentions.", ".resnets.", "samplers."] if convolutions else [".attentions."]
+        if convolutions:
+            within = [".attentions.", ".resnets.", "samplers."]
+        else:
+            within = [".attentions."]
         paths = _layers(self.denoiser, *([""] if every_layer else within))
         if not convolutions:
             paths = [path for path in paths if not has_wide_kernel(self.denoiser.get_submodule(path))]
@@ -173,14 +181,19 @@ class StableDiffusion(Model):
         """Under single-file names for SDXL, and diffusers' for the others."""
         targets: Targets = {}
         for path in paths:
-            name = unet_key(self.checkpoint.configs["unet"], path) if self.checkpoint.family == "sdxl" else path
+            name = path
+            if self.checkpoint.family == "sdxl":
+                name = unet_key(self.checkpoint.configs["unet"], path)
             targets[f"lora_unet.{name}".replace(".", "_")] = (self.denoiser, path)
         return targets
 
     def metadata(self, lora: bool) -> dict[str, str]:
         family = self.checkpoint.family
         v = self.schedule["prediction_type"] == "v_prediction"
-        architecture = "stable-diffusion-v2-768-v" if family == "sd2" and v else self.variant.spec_name
+        if family == "sd2" and v:
+            architecture = "stable-diffusion-v2-768-v"
+        else:
+            architecture = self.variant.spec_name
         version = self.variant.kohya_name
         return {
             "ss_base_model_version": f"{version}_v" if v and family != "sdxl" else version,

@@ -39,14 +39,18 @@ class ZImage(QwenFlowModel):
         self.text_encoders = {"text_encoder": self.new_encoder()}
 
     def place(self, part: str, name: str) -> Place:
-        return z_image_place(name, self.denoiser.config.dim) if part == "transformer" else super().place(part, name)
+        if part == "transformer":
+            return z_image_place(name, self.denoiser.config.dim)
+        return super().place(part, name)
 
     def blocks(self) -> list[nn.Module]:
         return [*self.denoiser.context_refiner, *self.denoiser.noise_refiner, *self.denoiser.layers]
 
     def block_forward(self, block: nn.Module, compiler: Compiler) -> Callable[..., Any]:
         """The refiners are few, and are not worth compilations of their own."""
-        return partial(compiler(z_image_block) if block in self.denoiser.layers else z_image_block, block)
+        if block in self.denoiser.layers:
+            return partial(compiler(z_image_block), block)
+        return partial(z_image_block, block)
 
     def is_usual_layer(self, path: str) -> bool:
         return path.startswith("layers.") and "adaLN" not in path
@@ -59,7 +63,7 @@ class ZImage(QwenFlowModel):
     def load_autoencoder(self, device: torch.device) -> Vae:
         return Vae(self.loaded_vae(device))
 
-    def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning, geometry: Tensor) -> Tensor:
+    def predict(self, noisy: Tensor, time: Tensor, conditioning: Conditioning) -> Tensor:
         """Its time and its prediction run the other way, and its patches have the channel as the inner of the two."""
         patches = as_patches(noisy).unflatten(-1, (-1, 4)).mT.flatten(2)
         predicted = self.denoiser(patches, patch_positions(noisy), 1 - time, conditioning)

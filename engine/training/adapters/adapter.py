@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...errors import TagloomError
 from ...families.model import Model
 from ...settings import TrainSettings
 
@@ -53,6 +54,13 @@ class Adapter(ABC):
     def bound(self) -> AbstractContextManager[Any]:
         """Wraps the forward and the backward pass."""
         return nullcontext()
+
+    def scaled(self, strength: float) -> AbstractContextManager[Any]:
+        """Like `bound`, with so much of its effect. Within `bound`, that goes on unharmed afterwards."""
+        raise TagloomError("A full fine-tune holds no copy of the base model", "Train a LoRA for this.")
+
+    def disabled(self) -> AbstractContextManager[Any]:
+        return self.scaled(0)
 
     def drop_out(self, keys: Tensor) -> None:  # noqa: B027
         """Within `bound`, before a pass that trains. `keys` hold each image's chance."""

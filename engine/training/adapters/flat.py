@@ -33,6 +33,7 @@ class TensorKind(NamedTuple):
     stays_wide: bool = False  # in fp32, whatever type the layer computes in
     rate_factor: float = 1
     decays: bool = True
+    neutral: float | None = None  # at which the layer is the frozen one, for the kinds that its effect is linear in
 
 
 class AdaptedLayer(nn.Module):
@@ -45,6 +46,9 @@ class AdaptedLayer(nn.Module):
         self.parts = parts
 
 
+_Loan = tuple[AdaptedLayer, str, Tensor]  # a layer, an attribute of it, and its value during a pass
+
+
 class FlatAdapter(Adapter):
     """A subclass declares its tensors, their start values, its layers and its file."""
 
@@ -53,7 +57,8 @@ class FlatAdapter(Adapter):
         self.settings = settings
         targets = self._targets()
         paths = {path for network, path in targets.values() if network is model.denoiser}
-        self.layers = self._attach(targets, model.fuse_projections(paths) if self.shares_projections() else {})
+        fused = model.fuse_projections(paths) if self.shares_projections() else {}
+        self.layers = self._attach(targets, fused)
         starts = {
             name: self.start_values(layer, generator(seed, "lora", name))
             for layer, names in self.layers.items()
@@ -71,7 +76,8 @@ class FlatAdapter(Adapter):
                     self.roles[key] = WeightRole(targets[name][0] is not model.denoiser, kind.rate_factor, kind.decays)
                     shapes[layer] = _stacked(values[key].shape, len(names))
         self._lay_out(values)
-        self._zero_at_start = {key for key, value in values.items() if not value.is_meta and not value.any()}
+        self._sizes = {kind: [shape.numel() for shape in shapes.values()] for kind, shapes in self._shapes.items()}
+        self._lent: list[_Loan] = []
 
     @abstractmethod
     def kinds(self) -> list[TensorKind]: ...
@@ -91,51 +97,84 @@ class FlatAdapter(Adapter):
         """Whether its layers can have several parts."""
         return False
 
+    def layers_with(self, kind: TensorKind) -> list[AdaptedLayer]:
+        return list(self._shapes[kind])
+
+    def neutral_values(self, kind: TensorKind) -> Tensor | None:
+        """Its `neutral`, or one for each of that kind's weights."""
+        if kind.neutral is None:
+            return None
+        return self.flat.new_full((), kind.neutral)
+
     @contextmanager
     def bound(self) -> Iterator[None]:
         """It must span the backward pass too, for checkpointing."""
-        sizes = [[shape.numel() for shape in shapes.values()] for shapes in self._shapes.values()]
-        stretches = self.flat.split(list(map(sum, sizes)))
-        for (kind, shapes), stretch, own_sizes in zip(self._shapes.items(), stretches, sizes, strict=True):
+        with self._lending(self._stretches(self.flat)):
+            yield
+
+    @contextmanager
+    def scaled(self, strength: float) -> Iterator[None]:
+        stretches = self._stretches(self.flat)
+        with self._lending({kind: self._weakened(kind, values, strength) for kind, values in stretches.items()}):
+            yield
+
+    def _stretches(self, flat: Tensor) -> dict[TensorKind, Tensor]:
+        """The part of the buffer that each kind takes."""
+        lengths = [sum(sizes) for sizes in self._sizes.values()]
+        return dict(zip(self._sizes, flat.split(lengths), strict=True))
+
+    def _weakened(self, kind: TensorKind, values: Tensor, strength: float) -> Tensor:
+        neutral = self.neutral_values(kind)
+        if neutral is None or strength == 1:
+            return values
+        return neutral + strength * (values - neutral)
+
+    @contextmanager
+    def _lending(self, stretches: dict[TensorKind, Tensor]) -> Iterator[None]:
+        earlier = self._lent
+        self._lent = []
+        for kind, stretch in stretches.items():
             if kind.scale != 1:
                 stretch = stretch * kind.scale
             if not kind.stays_wide:
                 stretch = stretch.to(self.model.like.dtype)
-            for (layer, shape), piece in zip(shapes.items(), stretch.split(own_sizes), strict=False):
-                vars(layer)[kind.attribute] = piece.view(shape)
+            pieces = stretch.split(self._sizes[kind])
+            for (layer, shape), piece in zip(self._shapes[kind].items(), pieces, strict=False):
+                self._lent.append((layer, kind.attribute, piece.view(shape)))
+        _lend(self._lent)
         try:
             yield
         finally:  # a lent weight would keep this pass's autograd graph alive
-            for kind, shapes in self._shapes.items():
-                for layer in shapes:
-                    del vars(layer)[kind.attribute]
+            for layer, attribute, _ in self._lent:
+                del vars(layer)[attribute]
+            self._lent = earlier
+            _lend(earlier)
 
     def clear_gradients(self) -> None:
         assert self.flat.grad is not None
         self.flat.grad.zero_()
 
     def export_bytes(self) -> int:
-        return (4 if self.settings.save_precision == "fp32" else 2) * len(self.flat)
+        item_bytes = 4 if self.settings.save_precision == "fp32" else 2
+        return item_bytes * len(self.flat)
 
     def exporter(self) -> Exporter:
         return partial(save_file, self.file_tensors())
 
     def load_save(self, path: Path, strength: float = 1) -> None:
-        """The effect is linear in the tensors that start at zero."""
         tensors = read_weights(list_weights(path))
         for key, weight in self.parameters.items():
             try:
                 saved = self.from_file(key, tensors).float().view_as(weight)
             except (KeyError, RuntimeError):
                 raise TagloomError(f"its {key} does not fit this run", "Put the run's own file back.") from None
-            weight.data.copy_(self.weakened(key, saved, strength))
+            weight.data.copy_(saved)
+        for kind, stretch in self._stretches(self.flat.data).items():
+            stretch.copy_(self._weakened(kind, stretch, strength))
 
     def from_file(self, key: str, tensors: dict[str, Tensor]) -> Tensor:
         """The inverse of `file_tensors`."""
         return tensors[key]
-
-    def weakened(self, key: str, saved: Tensor, strength: float) -> Tensor:
-        return strength * saved if key in self._zero_at_start else saved
 
     def _targets(self) -> Targets:
         model = self.model
@@ -181,6 +220,11 @@ def kaiming_uniform(shape: Sequence[int], random: np.random.Generator) -> Tensor
     """As peft and kohya start a factor."""
     bound = math.prod(shape[1:]) ** -0.5
     return torch.from_numpy(random.uniform(-bound, bound, shape)).float()
+
+
+def _lend(loans: list[_Loan]) -> None:
+    for layer, attribute, tensor in loans:
+        vars(layer)[attribute] = tensor
 
 
 def _stacked(shape: torch.Size, parts: int) -> torch.Size:

@@ -16,7 +16,7 @@ from .layer_filter import filtered
 class FullFineTune(Adapter):
     def __init__(self, model: Model, settings: TrainSettings, seed: int) -> None:
         self._model = model
-        self._dtype = SAVED_TYPES[settings.save_precision] if settings.save_precision else None
+        self._dtype = SAVED_TYPES.get(settings.save_precision or "")  # None keeps that of the base
         self._networks = nn.ModuleDict({"denoiser": model.denoiser})
         if settings.train_text_encoder:
             self._networks.update(model.text_encoders)
@@ -28,7 +28,10 @@ class FullFineTune(Adapter):
         self.roles = {name: WeightRole(of_text_encoder=not name.startswith("denoiser.")) for name in self.parameters}
         self.leaves = list(self.parameters.values())
         gradient_bytes = [4 * parameter.numel() for parameter in self.leaves]
-        self.passing_bytes = 6 * max(gradient_bytes) if settings.fused_backward else sum(gradient_bytes)
+        if settings.fused_backward:
+            self.passing_bytes = 6 * max(gradient_bytes)
+        else:
+            self.passing_bytes = sum(gradient_bytes)
 
     def clear_gradients(self) -> None:
         for parameter in self.leaves:

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from ...weights.frozen_layer import weight_shape
 from .flat import TensorKind
 from .network import FactorLayer, Factors, Network
 
 _NAMES = ("w1_a", "w1_b", "w2_a", "w2_b")
+_NEUTRAL = {"w2_a": 0}
 
 
 def hadamard(w1_a: Tensor, w1_b: Tensor, w2_a: Tensor, w2_b: Tensor) -> Tensor:
@@ -26,7 +28,7 @@ class LohaLayer(FactorLayer):
 
     def __init__(self, base: Any, rank: int, scale: float) -> None:
         super().__init__(base, 1, rank, scale)
-        self.shape = base.weight.shape
+        self.shape = weight_shape(base)
         self.channels = self.shape[0]
 
     def weight_change(self) -> Tensor:
@@ -48,7 +50,7 @@ class LohaLayer(FactorLayer):
 
 class Loha(Network):
     def factor_kinds(self) -> list[TensorKind]:
-        return [TensorKind(name, f"hada_{name}") for name in _NAMES]
+        return [TensorKind(name, f"hada_{name}", neutral=_NEUTRAL.get(name)) for name in _NAMES]
 
     def factor_layer(self, base: nn.Linear | nn.Conv2d, parts: int, rank: int, scale: float) -> FactorLayer:
         return LohaLayer(base, rank, scale)

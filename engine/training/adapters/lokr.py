@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...settings import TrainSettings
+from ...weights.frozen_layer import weight_shape
 from ...weights.lora_file import factorise
 from .flat import TensorKind, kaiming_uniform
 from .network import FactorLayer, Factors, Network, product_norms
 
 _NAMES = ("w1", "w1_a", "w1_b", "w2", "w2_a", "w2_b")
+_NEUTRAL = {"w2": 0, "w2_b": 0}
 
 
 class LokrLayer(FactorLayer):
@@ -28,7 +30,7 @@ class LokrLayer(FactorLayer):
 
     def __init__(self, base: Any, rank: int, scale: float, settings: TrainSettings) -> None:
         super().__init__(base, 1, rank, scale)
-        self.channels, inputs, *kernel = base.weight.shape
+        self.channels, inputs, *kernel = weight_shape(base)
         output_groups, group_outputs = factorise(self.channels, settings.lokr_factor)
         input_groups, group_inputs = factorise(inputs, settings.lokr_factor)
         self.w1_shape = (output_groups, input_groups)
@@ -42,7 +44,10 @@ class LokrLayer(FactorLayer):
 
     def matrices(self) -> tuple[Tensor, Tensor]:
         w1 = self.w1_a @ self.w1_b if self.splits_w1 else self.w1
-        w2 = (self.w2_a @ self.w2_b).view(self.w2_shape) if self.splits_w2 else self.w2
+        if self.splits_w2:
+            w2 = (self.w2_a @ self.w2_b).view(self.w2_shape)
+        else:
+            w2 = self.w2
         return w1 * self.scale, w2
 
     def weight_change(self) -> Tensor:
@@ -64,7 +69,7 @@ class LokrLayer(FactorLayer):
 
 class Lokr(Network):
     def factor_kinds(self) -> list[TensorKind]:
-        return [TensorKind(name, f"lokr_{name}") for name in _NAMES]
+        return [TensorKind(name, f"lokr_{name}", neutral=_NEUTRAL.get(name)) for name in _NAMES]
 
     def factor_layer(self, base: nn.Linear | nn.Conv2d, parts: int, rank: int, scale: float) -> FactorLayer:
         return LokrLayer(base, rank, scale, self.settings)

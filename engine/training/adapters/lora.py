@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from ...errors import TagloomError, blaming
+from ...errors import blaming
 from ...families.parts.layers import as_is, is_compiling
 from ...settings import TrainSettings
-from ...weights.eight_bit import EightBitLinear, wide_weight
+from ...weights.frozen_layer import is_plain, weight_shape, wide_weight
 from ...weights.listing import list_weights
-from ...weights.lora_file import ALPHA, DOWN, MAGNITUDE, PEFT, UP, split_key
+from ...weights.lora_file import DOWN, MAGNITUDE, PEFT, UP, split_key
 from ...weights.reading import read_weights
 from .dropout import kept
 from .flat import TensorKind, kaiming_uniform
 from .network import FactorLayer, Factors, Network, column_norms, product_norms
+from .stored_lora import stored_layers
 from .summed import Summed
 
 
@@ -53,9 +54,7 @@ class LinearLora(LoraLayer):
     def __init__(self, base: Any, parts: int, rank: int, scale: float, settings: TrainSettings, like: Tensor) -> None:
         super().__init__(base, parts, rank, scale, settings)
         self._diagonal = torch.eye(parts, device=like.device).to(like.dtype)[:, None, :, None]
-        self.can_stack = not (
-            settings.dora or settings.drops_out or isinstance(base, EightBitLinear) or base.bias is not None
-        )
+        self.can_stack = is_plain(base) and base.bias is None and not (settings.dora or settings.drops_out)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.after(as_is, x)
@@ -69,7 +68,10 @@ class LinearLora(LoraLayer):
             inputs = (self.rescaled(prepare(*inputs)),)
             prepare = as_is
         if is_compiling():  # a plain sum, which folds into the next kernel
-            x = inputs[0] if prepare is as_is else checkpoint(prepare, *inputs, use_reentrant=False)
+            if prepare is as_is:
+                x = inputs[0]
+            else:
+                x = checkpoint(prepare, *inputs, use_reentrant=False)
             return self.base(x) + functional.linear(self.masked(functional.linear(x, self.down)), up)
         return Summed.apply(self, prepare, self.base.weight, self.down, up, *inputs)
 
@@ -93,7 +95,7 @@ class ConvolutionLora(LoraLayer):
 class Lora(Network):
     def factor_kinds(self) -> list[TensorKind]:
         settings = self.settings
-        up = TensorKind("up", UP, settings.alpha / settings.rank, rate_factor=settings.lora_plus)
+        up = TensorKind("up", UP, settings.alpha / settings.rank, rate_factor=settings.lora_plus, neutral=0)
         return [TensorKind("down", DOWN), up]
 
     def shares_projections(self) -> bool:
@@ -105,7 +107,7 @@ class Lora(Network):
         return ConvolutionLora(base, parts, rank, scale, self.settings)
 
     def start_factors(self, layer: Any, random: np.random.Generator) -> Factors:
-        outputs, inputs, *kernel = layer.base.weight.shape
+        outputs, inputs, *kernel = weight_shape(layer.base)
         return {
             DOWN: kaiming_uniform((layer.rank, inputs, *kernel), random),
             UP: torch.zeros(outputs // layer.parts, layer.rank, *[1] * len(kernel)),
@@ -127,12 +129,16 @@ class Lora(Network):
                 self._start_from(self.model.renamed_lora(read_weights(list_weights(Path(path)))))
 
     def file_tensors(self) -> dict[str, Tensor]:
-        return super().file_tensors() if self.model.lora_format == "kohya" else self._peft_tensors()
+        if self.model.lora_format == "kohya":
+            return super().file_tensors()
+        return self._peft_tensors()
 
     def from_file(self, key: str, tensors: dict[str, Tensor]) -> Tensor:
         layer, kind = split_key(key)
         is_scaled = kind == UP and self.model.lora_format != "kohya"
-        return tensors[key].float() / self.factor_layers[layer].scale if is_scaled else tensors[key]
+        if is_scaled:
+            return tensors[key].float() / self.factor_layers[layer].scale
+        return tensors[key]
 
     def _peft_tensors(self) -> dict[str, Tensor]:
         """That format has no alpha, so the scale goes into the up factors."""
@@ -147,23 +153,18 @@ class Lora(Network):
     @torch.no_grad()
     def _start_from(self, tensors: dict[str, Tensor]) -> None:
         """Take on the effect of a file's layers, whatever their alpha. Those of a lower rank get room to grow."""
-        for key in (key for key in tensors if key.endswith(DOWN)):
-            if key not in self.parameters and key.startswith("lora_te"):
-                continue  # perhaps a layer that clip skip leaves unread
-            down = tensors[key].float()
-            up = tensors[key.replace(DOWN, UP)].float()
-            own_down = self.parameters.get(key)
-            own_up = self.parameters.get(key.replace(DOWN, UP))
-            if own_down is None or own_up is None or (own_down[0].numel(), len(own_up)) != (down[0].numel(), len(up)):
-                raise TagloomError(
-                    f"its layer {key} does not fit this model", "Use the model and the layers that it was trained on."
-                )
-            scale = float(tensors.get(key.replace(DOWN, ALPHA), len(down))) / len(down)
-            own_down.flatten(1)[: len(down)] = down.flatten(1)
-            own_up.flatten(1)[:, : len(down)] = up.flatten(1) * (scale / self.factor_layers[split_key(key)[0]].scale)
+        for stored in stored_layers(tensors, self.factor_layers):
+            layer = self.factor_layers[stored.name]
+            outputs, *inputs = weight_shape(layer.base)
+            stored.check_fits((outputs // layer.parts, *inputs))
+            rank = len(stored.down)
+            own_down = self.parameters[f"{stored.name}.{DOWN}"].flatten(1)
+            own_up = self.parameters[f"{stored.name}.{UP}"].flatten(1)
+            own_down[:rank] = stored.down
+            own_up[:, :rank] = stored.up * (stored.scale / layer.scale)
         for name, layer in self.factor_layers.items():
             key = f"{name}.{MAGNITUDE}"
             if (own := self.parameters.get(key)) is not None:
                 change = self.parameters[f"{name}.{UP}"].flatten(1) @ self.parameters[f"{name}.{DOWN}"].flatten(1)
-                weight = wide_weight(layer.base, own.device) + layer.scale * change.view(layer.base.weight.shape)
+                weight = wide_weight(layer.base, own.device) + layer.scale * change.view(weight_shape(layer.base))
                 own.copy_(tensors[key].view_as(own) if key in tensors else column_norms(weight))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...families.parts.layers import has_wide_kernel
-from ...weights.eight_bit import wide_weight
+from ...weights.frozen_layer import wide_weight
 from ...weights.lora_file import ALPHA, MAGNITUDE
 from .adapter import SAVED_TYPES
 from .dropout import hashed, kept
@@ -174,11 +174,11 @@ class Network(FlatAdapter):
             tensors[f"{name}.{ALPHA}"] = torch.tensor(layer.scale * layer.rank)
         return tensors
 
-    def weakened(self, key: str, saved: Tensor, strength: float) -> Tensor:
-        if not key.endswith(MAGNITUDE):
-            return super().weakened(key, saved, strength)
-        base = self.factor_layers[key.removesuffix(f".{MAGNITUDE}")].base
-        return column_norms(wide_weight(base, saved.device)).lerp(saved, strength)
+    def neutral_values(self, kind: TensorKind) -> Tensor | None:
+        if kind.key != MAGNITUDE:
+            return super().neutral_values(kind)
+        weights = (wide_weight(layer.base, self.flat.device) for layer in self.layers_with(kind))
+        return torch.cat([column_norms(weight).flatten() for weight in weights])
 
     def metadata(self) -> dict[str, Any]:
         settings = self.settings
@@ -201,7 +201,9 @@ class Network(FlatAdapter):
             "ss_network_dropout": settings.network_dropout or None,
             "ss_scale_weight_norms": settings.max_weight_norm or None,
         }
-        return values | {"ss_network_args": json.dumps(arguments)} if arguments else values
+        if arguments:
+            return values | {"ss_network_args": json.dumps(arguments)}
+        return values
 
 
 def column_norms(weight: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from .flat import AdaptedLayer, TensorKind
 
-NORM_KINDS = [TensorKind("weight_offset", "w_norm"), TensorKind("bias_offset", "b_norm")]
+NORM_KINDS = [TensorKind("weight_offset", "w_norm", neutral=0), TensorKind("bias_offset", "b_norm", neutral=0)]
 
 
 class NormLayer(AdaptedLayer):

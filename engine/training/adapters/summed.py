@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...weights.eight_bit import EightBitLinear
+from ...weights.frozen_layer import add_input_gradient, add_product
 
 
 class Summed(torch.autograd.Function):
@@ -33,11 +33,11 @@ class Summed(torch.autograd.Function):
         context.masked = layer.masked
         context.prepare = prepare
         context.save_for_backward(weight, down, up, low, *inputs)
-        y = low @ up.T if base.bias is None else torch.addmm(base.bias, low, up.T)
-        if isinstance(base, EightBitLinear):
-            y += base.products.forward(rows, weight, base.steps)
+        if base.bias is None:
+            y = low @ up.T
         else:
-            y.addmm_(rows, weight.T)
+            y = torch.addmm(base.bias, low, up.T)
+        add_product(y, base, weight, rows)
         # As torch's own linear layer does. A view would be compiled for apart, in the block that it enters.
         return torch.ops.aten._unsafe_view(y, (*x.shape[:-1], y.shape[1]))
 
@@ -55,10 +55,7 @@ class Summed(torch.autograd.Function):
         if not any(wanted):
             return None, None, None, of_down, of_up, *(None for _ in inputs)
         of_x = of_low @ down
-        if isinstance(context.base, EightBitLinear):
-            of_x += context.base.products.backward(gradient, weight, context.base.steps)
-        else:
-            of_x.addmm_(gradient, weight)
+        add_input_gradient(of_x, context.base, weight, gradient)
         of_x = of_x.view(x.shape)
         if x is inputs[0]:
             return None, None, None, of_down, of_up, of_x

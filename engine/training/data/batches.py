@@ -12,11 +12,13 @@ from torch import Tensor
 from ...ahead import ahead
 from ...captions.draw import Draw
 from ...dataset.caption_set import CaptionSet, Picks
+from ...dataset.images.buckets import Framing
 from ...families.model import Conditioning, Model
-from ...randomness import derive, generator, uniform
+from ...randomness import generator, uniform
 from ...runs.job import TrainingJob
 from ...settings import TrainSettings
 from ..batch import Batch
+from ..conditions import DrawnImage
 from ..predictor import Predictor
 from .latents import LatentCache, View
 from .noise import shaped_noise
@@ -108,31 +110,31 @@ def _rows(step: _Planned) -> int:
 
 
 def prepare(job: TrainingJob, cache: LatentCache, share: Share) -> Batch:
-    settings = job.settings
     picks = share.picks
-    columns = []
-    perturbations = []
-    keys = job.captions.keys(picks)
-    flips = uniform(keys, "flip").tolist()
-    for row, framing, key, flip in zip(picks.rows, job.plan.framings_of(picks), keys, flips, strict=True):
-        picture = job.pictures[row]
-        mean, deviation, mask = cache.read(View(row, framing, flip < job.flip_chances[row]))
-        posterior_noise, noise = generator(key, "noise").standard_normal((2, *mean.shape), np.float32)
-        latents = mean + deviation * posterior_noise
-        weights = _mask_weights(mask, key, settings) * (job.captions.dataset.examples[row].loss_scale * share.weight)
-        geometry = (picture.height, picture.width, framing.top, framing.left, framing.height, framing.width)
-        columns.append(
-            (latents, shaped_noise(noise, latents, key, settings), weights, uniform(key, "time")[0], geometry)
-        )
-        if strength := settings.input_perturbation:  # Ning et al., 2023
-            perturbations.append(strength * generator(key, "perturbation").standard_normal(mean.shape, np.float32))
-    extras = {}
-    if perturbations:
-        extras["perturbation"] = torch.from_numpy(np.array(perturbations))
-    if settings.drops_out:
-        extras["dropout_keys"] = torch.from_numpy(derive(keys, "dropout").astype(np.uint32).astype(np.int64))
-    tensors = (torch.from_numpy(np.array(column, np.float32)) for column in zip(*columns, strict=True))
-    return Batch._make([*tensors, share.tokens, share.text, extras])
+    drawn = zip(picks.rows, job.plan.framings_of(picks), job.captions.keys(picks), strict=True)
+    images = [_drawn_image(job, cache, row, framing, key, share.weight) for row, framing, key in drawn]
+    return Batch.of(images, share.tokens, share.text, job.settings)
+
+
+def _drawn_image(
+    job: TrainingJob, cache: LatentCache, row: int, framing: Framing, key: int, weight: float
+) -> DrawnImage:
+    example = job.captions.dataset.examples[row]
+    picture = job.pictures[row]
+    is_mirrored = uniform(key, "flip").item() < job.flip_chances[row]
+    mean, deviation, mask = cache.read(View(row, framing, is_mirrored))
+    posterior_noise, noise = generator(key, "noise").standard_normal((2, *mean.shape), np.float32)
+    latents = mean + deviation * posterior_noise
+    return DrawnImage(
+        latents=latents,
+        noise=shaped_noise(noise, latents, key, job.settings),
+        weights=_mask_weights(mask, key, job.settings) * (example.loss_scale * weight),
+        timestep_quantile=uniform(key, "time").item(),
+        key=key,
+        size=(picture.height, picture.width),
+        framing=framing,
+        example=example,
+    )
 
 
 def _mask_weights(mask: np.ndarray, key: int, settings: TrainSettings) -> np.ndarray:
@@ -141,4 +143,6 @@ def _mask_weights(mask: np.ndarray, key: int, settings: TrainSettings) -> np.nda
     if uniform(key, "unmasked")[0] < settings.unmasked_probability:
         return np.ones_like(mask)
     mask = np.maximum(mask, np.float32(settings.unmasked_weight))
-    return mask / max(mask.mean(), 1e-6) if settings.normalise_masks else mask
+    if settings.normalise_masks:
+        return mask / max(mask.mean(), 1e-6)
+    return mask

@@ -23,13 +23,15 @@ def read_entry(path: Path) -> Arrays | None:
     """None where it is missing or damaged."""
     arrays = _read(path)
     checksum = arrays.pop(_CHECKSUM, None)
-    return arrays if checksum is not None and checksum.tolist() == [_checksum(path, arrays)] else None
+    if checksum is not None and checksum.tolist() == [_checksum(path, arrays)]:
+        return arrays
+    return None
 
 
 def read_unsummed_entry(path: Path) -> Arrays | None:
     """Of the cache's first version, in which only gross damage shows."""
     arrays = _read(path)
-    is_sound = all(array.any() and (np.abs(array) < 1e4).all() for array in arrays.values())
+    is_sound = all(array.any() and np.abs(array).max() < 1e4 for array in arrays.values())
     return arrays if arrays and is_sound else None
 
 

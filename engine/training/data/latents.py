@@ -47,7 +47,8 @@ class LatentCache:
         stored = _trusted(self._path(view))
         mask = np.ones_like(stored["mean"][:1])
         if self._job.settings.masked_loss:
-            mask *= _trusted(self._mask_path(view))["mask"][:, :: -1 if view.mirrored else 1] / 255
+            upright = _trusted(self._mask_path(view))["mask"] / 255
+            mask *= np.fliplr(upright) if view.mirrored else upright
         return stored["mean"], stored["deviation"], mask
 
     def fill(self, hardware: Hardware) -> Iterator[tuple[int, int]]:
@@ -164,7 +165,9 @@ def _trusted(path: Path) -> Arrays:
 
 
 def _is_unchanged(path: str | None, digest: str) -> bool:
-    return (file_digest(path) if path and os.path.isfile(path) else "") == digest
+    if not (path and os.path.isfile(path)):
+        return not digest
+    return file_digest(path) == digest
 
 
 def _check_unchanged(title: str, path: str | None, digest: str) -> None:

@@ -25,7 +25,7 @@ def encode_groups(
     start = 0
     for tokens in groups:
         text = {name: tensor[start : start + len(tokens)] for name, tensor in whole.items()}
-        texts.append(without_padding(predictor.model, text, tokens))
+        texts.append(_without_padding(predictor.model, text, tokens))
         start += len(tokens)
     return texts
 
@@ -36,7 +36,7 @@ def encode_each(predictor: Predictor, tokens: Tensor, room: Room | None = None) 
         yield from encode_groups(predictor, window.split(1), at_once, room)
 
 
-def without_padding(model: Model, text: Conditioning, tokens: Tensor) -> Conditioning:
+def _without_padding(model: Model, text: Conditioning, tokens: Tensor) -> Conditioning:
     """The padding of a masked text changes no result, and every block would still compute with it."""
     length = model.text_length(tokens)
     return with_text_length(text, length) if length else text

@@ -80,7 +80,8 @@ class Hardware:
         if self.device.type == "cuda":
             free, total = torch.cuda.mem_get_info()
             allowed = max(free - SPILL_MARGIN, 0) + self.reserved_bytes()
-            torch.cuda.set_per_process_memory_fraction(min(allowed / total, 1.0) if confined else 1.0)
+            fraction = min(allowed / total, 1.0) if confined else 1.0
+            torch.cuda.set_per_process_memory_fraction(fraction)
 
     def is_usable(self) -> bool:
         """After some failures of a kernel, a process can never use its card again."""
@@ -96,7 +97,9 @@ class Hardware:
 
     @property
     def card(self) -> str:
-        return torch.cuda.get_device_name() if self.device.type == "cuda" else self.device.type.upper()
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name()
+        return self.device.type.upper()
 
     def release_memory(self) -> None:
         if self.device.type == "cuda":
@@ -142,7 +145,10 @@ def _device_kind(settings: TrainSettings) -> str:
 
 def choose_hardware(settings: TrainSettings) -> Hardware:
     kind = _device_kind(settings)
-    precision = _best_precision(kind) if settings.precision == "auto" else settings.precision
+    if settings.precision == "auto":
+        precision = _best_precision(kind)
+    else:
+        precision = settings.precision
     if settings.fused_backward:
         if precision == "fp16":
             raise TagloomError("fused_backward needs a card with bf16 (RTX 30 or later). Turn it off.")
@@ -160,7 +166,9 @@ def choose_hardware(settings: TrainSettings) -> Hardware:
 def _best_precision(kind: str) -> str:
     if kind == "cuda":
         # torch.cuda.is_bf16_supported also says yes where bf16 is only emulated, which is slow.
-        return "bf16" if torch.version.hip or torch.cuda.get_device_capability()[0] >= 8 else "fp16"
+        if torch.version.hip or torch.cuda.get_device_capability()[0] >= 8:
+            return "bf16"
+        return "fp16"
     if kind == "mps" and torch.__version__ >= "2.3" and torch.backends.mps.is_macos_or_newer(14, 0):
         return "bf16"
     return "fp32"

@@ -37,7 +37,9 @@ def shard(model: Model, hardware: Hardware) -> None:
 
 def whole(tensor: Any) -> Tensor:
     """On the CPU. If it is sharded, every process must ask for it."""
-    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
+    if hasattr(tensor, "full_tensor"):
+        tensor = tensor.full_tensor()
+    return tensor.detach().cpu()
 
 
 def for_the_leader(tensor: Any) -> Tensor:

@@ -17,7 +17,9 @@ class Average:
     def update(self, number: int) -> None:
         """The decay starts low, as in diffusers, so that a short run's average forgets the untrained weights."""
         if self._current:
-            decay = min(self._decay, number / (number + 9)) if number > 1 else 0
+            decay = 0.0
+            if number > 1:
+                decay = min(self._decay, number / (number + 9))
             torch._foreach_lerp_(list(self.weights.values()), list(self._current), 1 - decay)
 
     @contextmanager

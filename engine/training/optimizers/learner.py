@@ -21,7 +21,9 @@ class Learner(NamedTuple):
 
     def saved_weights(self) -> AbstractContextManager[None]:
         """Within this, the weights are those that a save would hold."""
-        return self._optimizers_average() if self.optimizer_spec.averages else self.average.applied()
+        if self.optimizer_spec.averages:
+            return self._optimizers_average()
+        return self.average.applied()
 
     @contextmanager
     def _optimizers_average(self) -> Iterator[None]:

@@ -46,7 +46,9 @@ def write_state(owners: Owners, stored: Iterable[tuple[str, Any]]) -> None:
         name, _, key = entry.rpartition("/")
         optimizer, parameter = owners[name] if name else next(iter(owners.values()))
         if key.startswith(_IN_GROUP):
-            own = laid_out_like(parameter, value) if isinstance(value, Tensor) else value
+            own = value
+            if isinstance(value, Tensor):
+                own = laid_out_like(parameter, value)
             _group_led_by(optimizer, parameter)[key.removeprefix(_IN_GROUP)] = own
         elif not name:  # as states of format 2 hold Prodigy's
             for group in optimizer.param_groups:

@@ -109,7 +109,10 @@ class Journal:
         seconds = now - self._clock
         self._clock = now
         pace = seconds / len(values)
-        self._pace = pace if self._pace is None else 0.7 * self._pace + 0.3 * pace
+        if self._pace is None:
+            self._pace = pace
+        else:
+            self._pace = 0.7 * self._pace + 0.3 * pace
         self._events.write("losses", first_step=self._step - len(values) + 1, values=values, seconds=round(seconds, 4))
         for step, value in enumerate(values, self._step - len(values) + 1):
             if self._board and value is not None:

@@ -104,4 +104,6 @@ def _as_one_run(job: TrainingJob) -> TrainSettings:
 def _text_encoder_lr(settings: TrainSettings) -> float | None:
     if not settings.train_text_encoder:
         return None
-    return settings.learning_rate if settings.text_encoder_lr is None else settings.text_encoder_lr
+    if settings.text_encoder_lr is None:
+        return settings.learning_rate
+    return settings.text_encoder_lr

@@ -17,6 +17,7 @@ from ...runs.account import Account
 from ...runs.job import TrainingJob
 from ...runs.run import Run
 from ...runs.timetable import Timetable
+from ..arithmetic import arithmetic_details
 from ..data.latents import LatentCache
 from ..optimizers.learner import Learner
 from ..predictor import Predictor
@@ -94,8 +95,7 @@ class Outputs:
 
     def _save_state(self, step: int) -> None:
         if not self._team.any((state := self._run.state_at(step)).folder.exists()):
-            placement = self._stepper.placement
-            arithmetic = {"eight_bit": placement.eight_bit, "int8_layers": placement.int8_layers}
+            arithmetic = arithmetic_details(self._stepper.placement)
             save_state(self._learner, state, arithmetic | {"caption_bytes": self._journal.settle()})
             if self._team.leads:
                 prune_states(self._run, self._job.settings.keep_states)
@@ -158,4 +158,6 @@ class Outputs:
 
 
 def _size(count: int) -> str:
-    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+    if count >= 1e9:
+        return f"{count / 1e9:.1f} GB"
+    return f"{count / 1e6:.0f} MB"

@@ -15,8 +15,9 @@ from ...families.model import Conditioning
 from ...families.table import family_of
 from ...randomness import generator
 from ...settings.prompts import SamplePrompt
+from ..conditions import DrawnImage, conditions_of
 from ..data.batches import tokenize
-from ..data.text import without_padding
+from ..data.text import encode_groups
 from ..objectives import Predict
 from ..predictor import Predictor
 
@@ -40,6 +41,8 @@ def draw_samples(
     predictor: Predictor, prompts: Sequence[SamplePrompt], like: CaptionSet, stopping: Callable[[], bool] = bool
 ) -> Iterator[Image.Image]:
     """One for each prompt, or none once `stopping`. The seed and the token limit are those of `like`."""
+    model = predictor.model
+    device = predictor.hardware.device
     settings = predictor.settings
     latents = []
     usual = settings.sample_negative or ""
@@ -47,20 +50,24 @@ def draw_samples(
     distinct = list(dict.fromkeys(chain(*pairs)))
     texts = like.of_prompts(map(parse_caption, distinct))
     with predictor.evaluating():
-        tokens, _ = tokenize(predictor.model, texts, texts.once())
-        text = without_padding(predictor.model, predictor.encode(tokens), tokens)
+        tokens, _ = tokenize(model, texts, texts.once())
+        (text,) = encode_groups(predictor, [tokens], at_once=len(tokens))
         for number, (prompt, pair) in enumerate(zip(prompts, pairs, strict=True)):
-            own = {name: tensor[list(map(distinct.index, pair))] for name, tensor in text.items()}
-            predict = _guided(predictor, own, prompt.cfg or settings.sample_cfg)
-            noise = starting_noise(predictor, like.recipe.seed, number, prompt).to(predictor.hardware.device)
+            rows = [distinct.index(one) for one in pair]
+            noise = starting_noise(predictor, like.recipe.seed, number, prompt).to(device)
+            height, width = (side * model.latent_step for side in noise.shape[2:])
+            blank = DrawnImage.blank(model, height, width)
+            conditioning = {name: tensor[rows] for name, tensor in text.items()} | conditions_of([blank] * 2, settings)
+            on_device = {name: tensor.to(device) for name, tensor in conditioning.items()}
+            predict = _guided(predictor, on_device, prompt.cfg or settings.sample_cfg)
             for denoised in predictor.objective.denoise(predict, noise, prompt.steps or settings.sample_steps):  # noqa: B007
                 if stopping():
                     return
             latents.append(denoised)
-    autoencoder = predictor.model.load_autoencoder(predictor.hardware.device)
+    autoencoder = model.load_autoencoder(device)
     free = predictor.hardware.free_bytes()
     for one in latents:
-        tile = max(one.shape[2:]) * predictor.model.latent_step
+        tile = max(one.shape[2:]) * model.latent_step
         if free is not None:
             tile = max(256, math.isqrt(free // _DECODING_BYTES) // 128 * 128)
         with torch.no_grad():
@@ -68,18 +75,16 @@ def draw_samples(
         yield Image.fromarray(pixels.permute(1, 2, 0).to("cpu", torch.uint8).numpy())
 
 
-def _guided(predictor: Predictor, text: Conditioning, scale: float) -> Predict:
-    """With classifier-free guidance (Ho and Salimans, 2022). `text` holds the negative prompt, then the prompt."""
+def _guided(predictor: Predictor, conditioning: Conditioning, scale: float) -> Predict:
+    """With classifier-free guidance (Ho and Salimans, 2022). The negative prompt comes first."""
     if not predictor.model.takes_cfg:
-        text = {name: tensor[1:] for name, tensor in text.items()}
-    if "guidance" in text:
-        text = text | {"guidance": text["guidance"] * scale}
-    count = len(text["states"])
+        conditioning = {name: tensor[1:] for name, tensor in conditioning.items()}
+    if "guidance" in conditioning:
+        conditioning = conditioning | {"guidance": conditioning["guidance"] * scale}
+    count = len(conditioning["states"])
 
     def predict(latents: Tensor, time: Tensor) -> Tensor:
-        size = [side * predictor.model.latent_step for side in latents.shape[2:]]
-        geometry = torch.tensor([[*size, 0, 0, *size]] * count, device=latents.device).float()
-        predicted = predictor.predict(latents.repeat(count, 1, 1, 1), time.repeat(count), text, geometry)
+        predicted = predictor.predict(latents.repeat(count, 1, 1, 1), time.repeat(count), conditioning)
         return predicted[:1].lerp(predicted[-1:], scale)
 
     return predict

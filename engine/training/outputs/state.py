@@ -15,6 +15,7 @@ from ...errors import TagloomError
 from ...files import discard, publishing
 from ...runs.run import Run
 from ...runs.state import State
+from ...runs.state_details import damaged, read_details
 from ...weights.reading import stored_tensors
 from ...weights.writing import bytes_of
 from ..machine.sharding import laid_out_like, whole
@@ -52,20 +53,6 @@ def save_state(learner: Learner, state: State, details: dict[str, Any]) -> None:
         (scratch / "state.json").write_text(json.dumps(stored), encoding="utf-8")
 
 
-def read_details(state: State) -> dict[str, Any]:
-    """Those that were saved with it."""
-    if not state.folder.is_dir():
-        raise TagloomError(f"{state.folder}: this state is gone. Put it back, or train from the start.")
-    try:
-        return dict(json.loads((state.folder / "state.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        raise _damaged(state) from None
-
-
-def _damaged(state: State) -> TagloomError:
-    return TagloomError("damaged", "Remove this folder to go on from the state before it.", state.folder)
-
-
 def load_state(learner: Learner, state: State) -> dict[str, Any]:
     """Returns its details."""
     stored = read_details(state)
@@ -74,8 +61,8 @@ def load_state(learner: Learner, state: State) -> dict[str, Any]:
             _load_weights(weights, _read_pieces(state.folder, name, stored))
         write_state(learner.updater.owners, _read_pieces(state.folder, "optimizer", stored))
     except (OSError, ValueError, KeyError, TagloomError):
-        raise _damaged(state) from None
-    write_state(learner.updater.owners, stored.get("optimizer", {}).items())
+        raise damaged(state) from None
+    write_state(learner.updater.owners, stored["optimizer"].items())
     if stored["scaler"]:
         learner.updater.scaler.load_state_dict(stored["scaler"])
     return stored
@@ -117,12 +104,12 @@ def _write_pieces(tensors: Tensors, folder: Path, name: str) -> tuple[int, int]:
 
 def _read_pieces(folder: Path, name: str, stored: dict[str, Any]) -> Tensors:
     """One tensor at a time, and with no file mapped. Damage shows only after the last."""
-    paths = (_piece_path(folder, name, number) for number in range(stored.get("pieces", {}).get(name, 1)))
+    paths = (_piece_path(folder, name, number) for number in range(stored["pieces"][name]))
     checksum = 0
     for key, tensor in stored_tensors(*paths):
         checksum = zlib.crc32(bytes_of(tensor), checksum)
         yield key, tensor
-    if "checksums" in stored and stored["checksums"][name] != checksum:
+    if stored["checksums"] and stored["checksums"][name] != checksum:
         raise ValueError(name)
 
 

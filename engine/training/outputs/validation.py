@@ -1,6 +1,7 @@
 """The loss on held-out images. Their noise, timesteps and captions never change, so only the weights move it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -39,5 +40,5 @@ def validation_loss(
 
 
 def _losses(predictor: Predictor, batch: Batch) -> list[Tensor]:
-    at_times = (batch._replace(timestep_quantiles=torch.tensor([quantile])) for quantile in QUANTILES)
+    at_times = (replace(batch, timestep_quantiles=torch.tensor([quantile])) for quantile in QUANTILES)
     return [predictor.loss(at_time.to(predictor.hardware.device)) for at_time in at_times]

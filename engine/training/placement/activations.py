@@ -13,6 +13,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ..batch import Batch
 from ..predictor import Predictor
 
+_OUTSIDE = -1  # counts as one more block
+
 
 class Activations(NamedTuple):
     """Bytes for one image."""
@@ -36,7 +38,7 @@ class Activations(NamedTuple):
 
 def count_activations(predictor: Predictor, batch: Batch) -> Activations:
     blocks = predictor.model.blocks()
-    place = [-1]  # the block that is running. The last place stands for all that lies outside
+    running = _OUTSIDE  # which block
     kept = np.zeros(len(blocks) + 1, np.int64)
     inputs = np.zeros(len(blocks), np.int64)
     rows = np.zeros(len(blocks), np.int64)
@@ -51,10 +53,11 @@ def count_activations(predictor: Predictor, batch: Batch) -> Activations:
     def keep(tensor: Tensor) -> None:
         if (storage := StorageWeakRef(tensor.untyped_storage())) not in seen:
             seen[storage] = tensor.detach()
-            kept[place[0]] += tensor.untyped_storage().nbytes()
+            kept[running] += tensor.untyped_storage().nbytes()
 
     def enter(number: int, _: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-        place[0] = number
+        nonlocal running
+        running = number
         for tensor in filter(torch.is_tensor, (*arguments, *named.values())):
             if tensor.dim() == 3:
                 rows[number] = max(int(rows[number]), tensor.shape[:2].numel())
@@ -62,10 +65,14 @@ def count_activations(predictor: Predictor, batch: Batch) -> Activations:
                 given[storage] = tensor.detach()
                 inputs[number] += tensor.untyped_storage().nbytes()
 
+    def leave(*_: Any) -> None:
+        nonlocal running
+        running = _OUTSIDE
+
     with ExitStack() as hooks:
         for number, block in enumerate(blocks):
             hooks.enter_context(block.register_forward_pre_hook(partial(enter, number), with_kwargs=True))
-            hooks.enter_context(block.register_forward_hook(lambda *_: place.__setitem__(0, -1)))
+            hooks.enter_context(block.register_forward_hook(leave))
         with predictor.adapter.bound(), torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
             predictor.loss(batch)
-    return Activations(int(kept[-1]), kept[:-1], inputs, rows)
+    return Activations(int(kept[_OUTSIDE]), kept[:-1], inputs, rows)

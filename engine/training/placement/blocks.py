@@ -9,10 +9,12 @@ from torch import nn
 
 from ...families.model import Model
 from ...families.parts.layers import uncompiled
-from ...weights.eight_bit import INT8, INT8_IN_PARTS, WIDENED, EightBitLinear
+from ...weights.eight_bit import INT8, INT8_IN_PARTS
+from ...weights.storage import quantised_layers
 from .compiling import compiled
 from .packing import pack
 from .placement import Placement
+from .storages import STORAGES
 from .swapping import Swapper, checkpointed
 
 _ATTENTION_KERNELS = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")  # for what the preferred one cannot do
@@ -36,10 +38,7 @@ class Blocks:
         if placement.channels_last != self._channels_last:
             self._channels_last = placement.channels_last
             _lay_out(model.denoiser, torch.channels_last if placement.channels_last else torch.contiguous_format)
-        int8_layers = set(placement.int8_layers)
-        int8 = INT8 if placement.compiled else INT8_IN_PARTS
-        for path, layer in eight_bit_layers(model).items():
-            layer.products = int8 if path in int8_layers else WIDENED
+        self._choose_products(placement)
         for number, block in enumerate(model.blocks()):
             forward = model.block_forward(block, compiled if placement.compiled else uncompiled)
             if placement.attention:
@@ -49,6 +48,14 @@ class Blocks:
             elif number in placement.checkpointed:
                 forward = partial(checkpointed, forward)
             block.forward = forward
+
+    def _choose_products(self, placement: Placement) -> None:
+        if not placement.storage:
+            return
+        int8_layers = set(placement.int8_layers)
+        int8 = INT8 if placement.compiled else INT8_IN_PARTS
+        for path, layer in quantised_layers(self._model.denoiser).items():
+            layer.storage = int8 if path in int8_layers else STORAGES[placement.storage]
 
     def _arrange_weights(self, placement: Placement) -> None:
         model = self._model
@@ -61,10 +68,6 @@ class Blocks:
             pack(weights)
         self._swapper.reserve_buffers()
         self._swapped = placement.swapped
-
-
-def eight_bit_layers(model: Model) -> dict[str, EightBitLinear]:
-    return {path: layer for path, layer in model.denoiser.named_modules() if isinstance(layer, EightBitLinear)}
 
 
 def _preferring(kernel: str, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

@@ -8,18 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from ...families.checkpoint import Checkpoint
+from ...families.model import Model
 from ...families.table import open_model
 from ...settings import TrainSettings
 from ...settings.tokenizers import CHUNK_TOKENS
-from ...weights.eight_bit import INT8, WIDENED
+from ...weights.storage import Storage
 from ..adapters.adapter import Adapter
 from ..batch import Batch
+from ..conditions import DrawnImage
 from ..machine.hardware import Hardware
 from ..machine.meta import META, fused_kernels
 from ..predictor import Predictor
 from .activations import Activations, count_activations
 from .loading import load_predictor
 from .placement import Placement
+from .storages import STORAGES
 from .swapping import matrices_of
 
 _HOLES = 0.03  # between activations, which a CUDA graph cannot give back
@@ -33,14 +36,18 @@ class Workload(NamedTuple):
     tokens: tuple[int, ...] = (1, CHUNK_TOKENS)
 
 
+class StorageBytes(NamedTuple):
+    savings: np.ndarray  # of each block's matrices
+    passing: int  # what one product holds for a moment, for each image
+
+
 class Footprint(NamedTuple):
     weights: int  # the model's own
     matrices: np.ndarray  # of those, each block's that can be swapped
-    eight_bit_savings: np.ndarray  # of those in turn, when they are held in 8 bits
     training: int  # the adapter, with its gradients, moments and average
     activations: Activations
     text_encoders: int  # frozen, and so in RAM
-    eight_bit_products: int  # what one of them holds for a moment, for each image
+    storages: dict[str, StorageBytes]
 
     def peak(self, placement: Placement) -> int:
         """On the card."""
@@ -60,15 +67,17 @@ class Footprint(NamedTuple):
         needed = self.activations.peak(placement.images_at_once, checkpointed)
         if not placement.swapped:
             needed += int(_HOLES * needed)
-        if placement.eight_bit:
-            needed += placement.images_at_once * self.eight_bit_products
+        if placement.storage:
+            needed += placement.images_at_once * self.storages[placement.storage].passing
         return needed
 
     def in_ram(self, placement: Placement) -> int:
         return int(self.text_encoders + self._matrices(placement)[list(placement.swapped)].sum())
 
     def _matrices(self, placement: Placement) -> np.ndarray:
-        return self.matrices - self.eight_bit_savings if placement.eight_bit else self.matrices
+        if placement.storage:
+            return self.matrices - self.storages[placement.storage].savings
+        return self.matrices
 
 
 def meta_predictor(
@@ -80,15 +89,14 @@ def meta_predictor(
 
 def meta_batch(predictor: Predictor, workload: Workload, images: int = 1) -> Batch:
     model = predictor.model
-    sides = (workload.height // model.latent_step, workload.width // model.latent_step)
     with META, torch.no_grad(), fused_kernels():
-        latents = torch.empty(images, model.latent_channels, *sides)
         tokens = torch.empty(images, *workload.tokens, dtype=torch.int64)
-        text = {} if predictor.settings.train_text_encoder else model.stand_in_text(tokens)
-        extras = {"dropout_keys": torch.empty(images, dtype=torch.int64)} if predictor.settings.drops_out else {}
-        return Batch(
-            latents, latents, latents[:, :1], torch.empty(images), torch.empty(images, 6), tokens, text, extras
-        )
+        if predictor.settings.train_text_encoder:
+            text = {}
+        else:
+            text = model.stand_in_text(tokens)
+    blank = DrawnImage.blank(model, workload.height, workload.width)
+    return Batch.of([blank] * images, tokens, text, predictor.settings).to(META)
 
 
 def count_footprint(checkpoint: Checkpoint, settings: TrainSettings, workload: Workload, precision: str) -> Footprint:
@@ -99,28 +107,28 @@ def count_footprint(checkpoint: Checkpoint, settings: TrainSettings, workload: W
         networks.extend(model.text_encoders.values())
     weights = _bytes([*networks.parameters(), *networks.buffers()])
     text_encoders = _bytes(weight for encoder in model.text_encoders.values() for weight in encoder.parameters())
-    narrowable = {model.denoiser.get_submodule(path) for path in model.eight_bit_layers()}
     with fused_kernels():
         activations = count_activations(predictor, meta_batch(predictor, workload))
-    matrices = []
-    savings = []
-    products_way = INT8 if settings.tries_int8_products else WIDENED
-    products = [0]
-    for block, rows in zip(model.blocks(), activations.rows.tolist(), strict=True):
-        own = matrices_of(block)
-        narrowed = [weight for (layer, _), weight in own.items() if layer in narrowable]
-        matrices.append(_bytes(own.values()))
-        savings.append(_bytes(narrowed) - sum(weight.numel() for weight in narrowed))
-        products += [products_way.passing_bytes(weight, rows) for weight in narrowed]
     return Footprint(
-        weights,
-        np.array(matrices),
-        np.array(savings),
-        _training_bytes(predictor.adapter, settings),
-        activations,
-        0 if settings.train_text_encoder else text_encoders,
-        max(products),
+        weights=weights,
+        matrices=np.array([_bytes(matrices_of(block).values()) for block in model.blocks()]),
+        training=_training_bytes(predictor.adapter, settings),
+        activations=activations,
+        text_encoders=0 if settings.train_text_encoder else text_encoders,
+        storages={name: _storage_bytes(one, model, activations, settings) for name, one in STORAGES.items()},
     )
+
+
+def _storage_bytes(storage: Storage, model: Model, activations: Activations, settings: TrainSettings) -> StorageBytes:
+    quantisable = {model.denoiser.get_submodule(path) for path in model.quantisable_layers()}
+    savings = []
+    passing = [0]
+    for block, rows in zip(model.blocks(), activations.rows.tolist(), strict=True):
+        weights = [weight for (layer, _), weight in matrices_of(block).items() if layer in quantisable]
+        count = sum(weight.numel() for weight in weights)
+        savings.append(_bytes(weights) - count * storage.bits // 8)
+        passing += [storage.passing_bytes(weight, rows, settings) for weight in weights]
+    return StorageBytes(np.array(savings), max(passing))
 
 
 def _training_bytes(adapter: Adapter, settings: TrainSettings) -> int:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-EIGHT_BIT_NOTE = "The frozen weights are held in 8 bits."
+from .storages import STORAGES
+
 _GIB = 2**30
 
 
@@ -11,7 +12,7 @@ _GIB = 2**30
 class Placement:
     # What the memory demands.
     images_at_once: int  # in one pass. Larger batches are split
-    eight_bit: bool = False  # the frozen weights
+    storage: str | None = None  # of the frozen weights, among STORAGES
     sharded: bool = False
     checkpointed: tuple[int, ...] = ()  # among the model's blocks
     swapped: tuple[int, ...] = ()  # these wait in RAM, and are checkpointed too
@@ -43,8 +44,8 @@ class Placement:
             yield f"By count, training needs {card}, and {self.ram_bytes / _GIB:.1f} GB of RAM."
         if self.sharded:
             yield "The weights are sharded."
-        if self.eight_bit:
-            yield EIGHT_BIT_NOTE
+        if self.storage:
+            yield STORAGES[self.storage].note
         if self.images_at_once < batch_size:
             yield f"Each batch is split into passes of {self.images_at_once}, to fit the card."
         if self.checkpointed:

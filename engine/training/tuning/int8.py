@@ -3,14 +3,15 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from ...weights.eight_bit import INT8, Widened
+from ...weights.eight_bit import INT8, EightBit
+from ...weights.storage import quantised_layers
 from ..batch import Batch
-from ..placement.blocks import eight_bit_layers
 from ..placement.placement import Placement
 from .probe import Probe
 
@@ -19,15 +20,15 @@ _MOST_ROWS = 1024  # that are compared
 _USUAL_SHARE = 0.75
 
 
-class _Measuring(Widened):
+class _Measuring(EightBit):
     def __init__(self) -> None:
         self.errors: list[Tensor] = []
 
-    def forward(self, x: Tensor, weight: Tensor, steps: Tensor) -> Tensor:
-        return self._compared(super().forward(x, weight, steps), INT8.forward, x, weight, steps)
+    def forward(self, x: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+        return self._compared(super().forward(x, packed, scales), INT8.forward, x, packed, scales)
 
-    def backward(self, gradient: Tensor, weight: Tensor, steps: Tensor) -> Tensor:
-        return self._compared(super().backward(gradient, weight, steps), INT8.backward, gradient, weight, steps)
+    def backward(self, gradient: Tensor, packed: Tensor, scales: Tensor) -> Tensor:
+        return self._compared(super().backward(gradient, packed, scales), INT8.backward, gradient, packed, scales)
 
     def _compared(self, exact: Tensor, rough: Callable[..., Tensor], rows: Tensor, *weights: Tensor) -> Tensor:
         stride = math.ceil(len(rows) / _MOST_ROWS)
@@ -40,11 +41,11 @@ def measure_errors(probe: Probe, placement: Placement, batch: Batch) -> dict[str
     """Each layer's worst, for a real image at a low and at a high noise level."""
     probe.follow(placement.exact_and_plain())
     meters = {}
-    for path, layer in eight_bit_layers(probe.predictor.model).items():
-        meters[path] = layer.products = _Measuring()
+    for path, layer in quantised_layers(probe.predictor.model.denoiser).items():
+        meters[path] = layer.storage = _Measuring()
     for quantile in (0.2, 0.8):
         quantiles = torch.full_like(batch.timestep_quantiles, quantile)
-        probe.gradient(batch._replace(timestep_quantiles=quantiles).to(probe.predictor.hardware.device))
+        probe.gradient(replace(batch, timestep_quantiles=quantiles).to(probe.predictor.hardware.device))
     return {path: torch.stack(meter.errors).max().item() for path, meter in meters.items() if meter.errors}
 
 

@@ -56,7 +56,7 @@ class TuningRecord:
             (job.checkpoint.family, placement.blocks, settings.mode, settings.dora, settings.train_text_encoder),
             (round(2 * math.log2(pixels)), settings.batch_size, settings.accumulation, settings.fused_backward),
             (settings.rank, settings.layers, settings.layer_filter, settings.train_norms, settings.drops_out),
-            (placement.images_at_once, placement.eight_bit, placement.graphs),
+            (placement.images_at_once, placement.storage, placement.graphs),
             (bool(placement.checkpointed), math.ceil(4 * len(placement.swapped) / placement.blocks)),
         )
         return cls._read(_folder() / f"{text_key(repr(facts)):016x}.json")

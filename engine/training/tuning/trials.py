@@ -73,7 +73,9 @@ def _compare(probe: Probe, way: Way, plain: Placement, before: Placement, after:
         return Trial(idle=str(reason))
     expected = probe.measure(plain).gradient
     found = probe.measure(after)
-    tolerance = _TOLERANCES[probe.predictor.hardware.precision] if way.exact else _INEXACT_TOLERANCE
+    tolerance = _INEXACT_TOLERANCE
+    if way.exact:
+        tolerance = _TOLERANCES[probe.predictor.hardware.precision]
     if not (found.gradient - expected).norm() <= tolerance * expected.norm():
         return Trial(failure="it gave other gradients than the plain step")
     gain, seconds = probe.race(before, after)
@@ -88,4 +90,5 @@ def _repays(trial: Trial | None, seconds: float) -> bool:
     if trial and trial.gain < LEAST_GAIN:  # the verdict is known, and says more
         return True
     gain = (trial or _GUESS).gain
-    return seconds * (1 - 1 / gain) > (_WARM_COMPILE_SECONDS if trial else _GUESS.setup_seconds)
+    setup_seconds = _WARM_COMPILE_SECONDS if trial else _GUESS.setup_seconds
+    return seconds * (1 - 1 / gain) > setup_seconds

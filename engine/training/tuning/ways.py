@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ...weights.eight_bit import EIGHT_BIT
 from ..batch import Batch
 from ..machine.hardware import Hardware
 from ..placement.compiling import why_no_compiler
 from ..placement.placement import Placement
+from ..placement.storages import storage_named
 from .int8 import ERROR_BOUND, layers_within_bound, measure_errors
 from .probe import Probe
 
@@ -55,7 +57,8 @@ def fast_ways(probe: Probe, placement: Placement, real: Batch, tries_all: bool) 
         yield Way(PREFETCHING, partial(replace, prefetch=True))
     if settings.compile or (tries_all and settings.compile is None):
         yield Way(COMPILING, partial(_compiling, predictor.hardware), forced=bool(settings.compile))
-    if placement.eight_bit and settings.tries_int8_products and (tries_all or settings.int8_products):
+    has_int8_weights = storage_named(placement.storage) is EIGHT_BIT
+    if has_int8_weights and settings.tries_int8_products and (tries_all or settings.int8_products):
         yield Way(INT8_PRODUCTS, partial(_with_int8, probe, real), forced=bool(settings.int8_products), exact=False)
 
 
