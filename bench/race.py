@@ -156,17 +156,22 @@ class Race:
         script = Path(__file__).with_name("plain_loop.py")
         return self._watch([sys.executable, str(script), json.dumps(settings)])
 
-    def kohya(self, checkpointing: bool = False, fp8: bool = False) -> Result:
-        """At its fastest: cached latents, SDPA and a fused optimizer."""
+    def kohya_paths(self) -> dict[str, Path]:
         for name in _KOHYA_TOKENIZERS:
             shutil.copytree(self._folder() / "tokenizer", self.scratch / "tokenizers" / name, dirs_exist_ok=True)
-        lora = self.mode == "lora"
-        prefix = "sdxl_" if self.family == "sdxl" else ""
-        settings = {
+        return {
             "pretrained_model_name_or_path": self._file(),
             "train_data_dir": self._data(),
             "output_dir": self.scratch / "kohya",
             "tokenizer_cache_dir": self.scratch / "tokenizers",
+        }
+
+    def kohya(self, checkpointing: bool = False, fp8: bool = False) -> Result:
+        """At its fastest: cached latents, SDPA and a fused optimizer."""
+        lora = self.mode == "lora"
+        prefix = "sdxl_" if self.family == "sdxl" else ""
+        settings = {
+            **self.kohya_paths(),
             "resolution": self.resolution,
             "max_bucket_reso": 2 * self.resolution,  # else it would shrink the pictures that are not square
             "train_batch_size": self.batch_size,

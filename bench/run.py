@@ -13,6 +13,7 @@ NAMES = (
     "startup",
     "gpu",
     "memory",
+    "gradients",
     "captions",
     "scan",
     "plan",
@@ -29,11 +30,11 @@ def main() -> None:
     parser.add_argument("name", choices=NAMES)
     parser.add_argument("--json", action="store_true", help="print one JSON object for each case")
     parser.add_argument("--tiny", action="store_true", help="rehearse at a small size, on any device")
-    parser.add_argument("--kohya", help="step, startup, gpu: a checkout of kohya's sd-scripts, as one more baseline")
+    parser.add_argument("--kohya", help="step, startup, gpu, gradients: a checkout of kohya's sd-scripts")
     parser.add_argument("--kohya-python", help="the Python that runs it. Default: this one")
     parser.add_argument("--onetrainer", help="step, startup, gpu: a checkout of OneTrainer, likewise")
     parser.add_argument("--onetrainer-python", help="the Python that runs it. Default: this one")
-    parser.add_argument("--cases", help="gpu, memory: which of those in its file, with commas between")
+    parser.add_argument("--cases", help="gpu, memory, gradients: which of those in its file, with commas between")
     parser.add_argument("--patience", type=float, default=420, help="gpu: the seconds that warming up may take")
     parser.add_argument("--profiles", help="gpu: a folder that gets a profile of one step of each of Tagloom's runs")
     parser.add_argument("--played", type=int, help="memory: play only the plans for so many GB, and estimate the rest")

@@ -8,8 +8,9 @@ from tagloom.engine.settings import SECTIONS, Setting, schema
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings
 
-Each setting has one name everywhere: as a flag (`--batch_size` or `--batch-size`), as a key in a `--config` file,
-as a node's widget, in the tab and in Python. `python docs/make_settings.py` writes this page.
+These are the names of the flags (`--batch_size` or `--batch-size`), of the keys in a `--config` file and of Python's
+arguments. Most of the nodes' widgets have them too, but there `data` is `folder` and `model` is `checkpoint`. The tab
+shows labels, such as **Batch size**. `python docs/make_settings.py` writes this page.
 """
 
 

@@ -1,4 +1,7 @@
-"""The ComfyUI nodes. Saved workflows hold these IDs, and each node's widget values by position: only append."""
+"""The ComfyUI nodes. Saved workflows hold these IDs, and each node's widget values by position: only append.
+
+A node imports what only its work needs when it runs, since every start of ComfyUI waits for this package.
+"""
 
 from server import PromptServer
 

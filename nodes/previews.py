@@ -3,9 +3,7 @@
 from typing import Any
 
 from ..engine.dataset.caption_set import CaptionSet
-from ..engine.dataset.exposure import RARELY, describe_exposure, exposure_verdict, measure_exposure
 from ..engine.dataset.images.loading import load_pixels
-from ..engine.dataset.views import LEGEND, data_url, show_draw, thumbnail
 from ..engine.errors import TagloomError
 from .display import showing
 from .images import to_tensor
@@ -32,6 +30,8 @@ class PreviewCaptions(Node):
     def run(
         self, captions: CaptionSet, image_number: int, name_contains: str, first_epoch: int, epochs: int
     ) -> dict[str, Any]:
+        from ..engine.dataset.views import LEGEND, data_url, show_draw, thumbnail
+
         captions, examples = captions.counted_by(), captions.dataset.examples
         sought = name_contains.strip().lower()
         rows = [row for row, example in enumerate(examples) if sought in example.name.lower()]
@@ -68,6 +68,8 @@ class TagExposure(Node):
         return {"required": CAPTIONS_INPUT | choices}
 
     def run(self, captions: CaptionSet, epochs: int, tags_shown: int) -> dict[str, Any]:
+        from ..engine.dataset.exposure import RARELY, describe_exposure, exposure_verdict, measure_exposure
+
         exposure = measure_exposure(captions.counted_by(), 0, epochs)
         text = "\n".join(describe_exposure(exposure))
         bars = [tag._asdict() | {"rare": tag.seen < RARELY} for tag in exposure.tags[:tags_shown]]

@@ -1,7 +1,7 @@
 """The node that reads another trainer's recipe."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from comfy_execution.graph import ExecutionBlocker
 
@@ -9,13 +9,14 @@ from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.formats.reading import dataset_stamp
 from ..engine.errors import TagloomError
 from ..engine.files import typed_path
-from ..engine.importers.reading import read_recipe
-from ..engine.importers.translation import Imported
 from ..engine.settings import DatasetSettings, TrainSettings, schema
 from ..engine.settings.tokenizers import DEFAULT_TOKENIZER
 from .display import showing
 from .inputs import CAPTIONS, TRAIN_SETTINGS, Inputs, Node, input_path, widget, widgets
 from .wiring import EXPECTED
+
+if TYPE_CHECKING:
+    from ..engine.importers.translation import Imported
 
 _FILE_HELP = "The path of another trainer's recipe, of Tagloom's YAML, or of a trained LoRA."
 
@@ -55,6 +56,8 @@ class LoadRecipe(Node):
         return showing((captions, settings), text="\n".join([imported.verdict(), "", *imported.describe()[:-2]]))
 
 
-def _read(file: str, folder: str) -> Imported:
+def _read(file: str, folder: str) -> "Imported":
+    from ..engine.importers.reading import read_recipe
+
     data = input_path(folder) if folder.strip() else None
     return read_recipe(typed_path(input_path(file)), data=data)

@@ -5,8 +5,6 @@ from typing import Any
 from comfy_execution.graph import ExecutionBlocker
 
 from ..engine.dataset.images.loading import load_pixels
-from ..engine.report import wording
-from ..engine.report.asking import report_on
 from ..engine.runs.run import Run
 from ..engine.runs.state import State
 from ..engine.settings import schema
@@ -35,6 +33,9 @@ class LearningReport(Node):
         return count_losses(node_id)
 
     def run(self, state: State, passes: int = 0, node_id: str | None = None) -> dict[str, Any]:
+        from ..engine.report import wording
+        from ..engine.report.asking import report_on
+
         run = Run.of(state)
         report = report_on(run, ReportSettings(passes or None), Meter(node_id).on_the_gpu)
         grids = report.grids(run)

@@ -5,7 +5,6 @@ from typing import Any
 from ..engine.dataset.formats.reading import dataset_stamp, read_dataset
 from ..engine.settings import DatasetSettings, schema
 from ..engine.settings.editing import TaggerSettings
-from ..engine.tagging.tagging import tag_images
 from .display import Meter, showing
 from .inputs import NODE_ID, Inputs, Node, input_path, widget, widget_of
 
@@ -27,5 +26,7 @@ class TagImages(Node):
         return dataset_stamp(DatasetSettings(input_path(folder)))
 
     def run(self, folder: str, node_id: str | None = None, **values: Any) -> dict[str, Any]:
+        from ..engine.tagging.tagging import tag_images
+
         dataset = read_dataset(DatasetSettings(input_path(folder)))
         return showing((folder,), text=tag_images(dataset, TaggerSettings(**values), Meter(node_id).on_the_gpu))

@@ -16,16 +16,11 @@ from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.images.loading import load_pixels
 from ..engine.errors import TagloomError
 from ..engine.files import safe_name
-from ..engine.model_files.matching import with_matching_parts
 from ..engine.runs.account import Account, prompt_of
-from ..engine.runs.advice import describe_plan, diagnose
 from ..engine.runs.charts import HEIGHT, WIDTH, loss_chart
 from ..engine.runs.delivery import deliver
-from ..engine.runs.reusing import run_for
 from ..engine.runs.run import Run
-from ..engine.runs.setup import plan_job
 from ..engine.runs.state import State
-from ..engine.runs.worker import Worker
 from ..engine.settings import TrainSettings
 from ..engine.settings.config import overlaid
 from ..engine.settings.presets import with_samples
@@ -99,6 +94,11 @@ class TrainStep(Node):
         node_id: str | None = None,
         **values: Any,
     ) -> dict[str, Any]:
+        from ..engine.model_files.matching import with_matching_parts
+        from ..engine.runs.advice import describe_plan, diagnose
+        from ..engine.runs.reusing import run_for
+        from ..engine.runs.setup import plan_job
+
         meter = Meter(node_id)
         if action == "doctor":
             return _only_showing(diagnose(meter.on_the_gpu))
@@ -138,6 +138,8 @@ def _only_showing(lines: list[str]) -> dict[str, Any]:
 
 
 def _train(run: Run, meter: Meter) -> None:
+    from ..engine.runs.worker import Worker
+
     free_gpu()
     *earlier, _ = Account.read(run).chain()
     try:

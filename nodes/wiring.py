@@ -9,7 +9,6 @@ import folder_paths
 
 from ..engine.errors import TagloomError
 from ..engine.families.table import family_of
-from ..engine.model_files.finder import tokenizer_of
 from ..engine.runs.run import Run
 from ..engine.settings.tokenizers import DEFAULT_TOKENIZER
 
@@ -43,6 +42,8 @@ def part_paths() -> list[str]:
 
 def note_tokenizers(request: dict[str, Any]) -> dict[str, Any]:
     """Captions that lead to models of both kinds, or to none, are counted as for SD."""
+    from ..engine.model_files.finder import tokenizer_of
+
     graph = request.get("prompt", {})
     found = defaultdict(set)
     for node in graph.values():

@@ -32,7 +32,7 @@ def test_train_step_names_them(nodes, monkeypatch, data, listed):  # noqa: F811
 
     monkeypatch.setattr(training, "checkpoint_path", listed.get)
     monkeypatch.setattr(training, "part_paths", listed.values)
-    monkeypatch.setattr(training, "describe_plan", lambda job, watch: [])
+    monkeypatch.setattr("tagloom.engine.runs.advice.describe_plan", lambda job, watch: [])
     captions = run(nodes["Load Captions"], folder=str(data))[0]
     answer = call(nodes["Train Step"], captions=captions, checkpoint="base", mode="lora", action="plan")
     assert NOTE in answer["ui"]["tagloom"][0]["text"]

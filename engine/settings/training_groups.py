@@ -148,7 +148,9 @@ class OptimizerSettings(Group):
     learning_rate: float = setting(
         None, "How fast it learns. Default: the preset's; else 1e-4 for a LoRA, 5e-6 in full, 1 for prodigy.", 0, 1
     )
-    text_encoder_lr: float | None = setting(None, "The text encoders' learning rate. Default: learning_rate.", 0, 1)
+    text_encoder_lr: float | None = setting(
+        None, "The text encoders' learning rate. Default: learning_rate, or a preset's if you set neither.", 0, 1
+    )
     schedule: str = setting(
         "constant",
         "After the warm-up, the learning rate stays, or falls in this way until total_steps.",
