@@ -1,5 +1,6 @@
 """Jobs that the engine knows nothing of. They need no torch, so they start quickly."""
 
+import atexit
 import os
 import time
 from pathlib import Path
@@ -34,3 +35,15 @@ def hold(context, cards, release):
     context.answer(os.getpid())
     while not Path(release).exists():
         time.sleep(0.05)
+
+
+def linger(context, release, mark):
+    """As torch does, it takes a while to exit."""
+    atexit.register(Path(mark).touch)
+    atexit.register(time.sleep, 1)
+    hold(context, 2, release)
+
+
+def look(context, mark):
+    context.claim_gpus()
+    context.answer(Path(mark).exists())

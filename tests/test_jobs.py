@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -78,6 +79,7 @@ def test_it_gets_none_of_the_hosts_allocator_or_ranks(monkeypatch):
 
 def test_jobs_take_turns_on_a_card_and_another_card_is_free(tmp_path, monkeypatch):
     release = tmp_path / "release"
+    exited = str(tmp_path / "exited")
     phases = []
 
     def releasing(phase, *_):
@@ -85,13 +87,14 @@ def test_jobs_take_turns_on_a_card_and_another_card_is_free(tmp_path, monkeypatc
         if phase.startswith("Waiting"):
             release.touch()
 
-    with closing(job_answers(HOLD, 2, str(release))) as first:
+    with closing(job_answers(kind("linger"), str(release), exited)) as first, ThreadPoolExecutor() as pool:
         next(first)
         assert gpu_holder() == "a made-up job"
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
         assert run_job(HOLD, 1, str(tmp_path))
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-        assert run_job(HOLD, 1, str(tmp_path), watch=releasing)
+        pool.submit(list, first)
+        assert run_job(kind("look"), exited, watch=releasing) == [True]
     assert "Waiting for the GPU, which a made-up job is using" in phases
     assert phases[-1] == "Starting"
     assert gpu_holder() is None

@@ -7,12 +7,20 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from filelock import FileLock, Timeout
+import psutil
+from filelock import BaseFileLock, FileLock, Timeout
 
 from ..files import cache_folder
 
 _RETRY_SECONDS = 0.2
+_EXIT_SECONDS = 15
+
+
+class _Holder(NamedTuple):
+    title: str = "another job"
+    pid: int | None = None
 
 
 @contextmanager
@@ -22,15 +30,10 @@ def holding_gpus(title: str, count: int, waiting: Callable[[str], object]) -> It
         for path in sorted(_lock_paths(count)):  # in one order, so that no two jobs wait for each other
             path.parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(path)
-            told = None
-            while not _try_to_acquire(lock):
-                if (holder := _holder(path)) != told:
-                    waiting(holder)
-                    told = holder
-                time.sleep(_RETRY_SECONDS)
+            _acquire(lock, path, waiting)
             held.callback(lock.release)
-            with suppress(OSError):  # it only words a message
-                path.with_suffix(".txt").write_text(title, encoding="utf-8")
+            with suppress(OSError):  # it only helps those who wait
+                path.with_suffix(".txt").write_text(f"{os.getpid()} {title}", encoding="utf-8")
         yield
 
 
@@ -41,7 +44,7 @@ def gpu_holder() -> str | None:
         return None
     lock = FileLock(path)
     if not _try_to_acquire(lock):
-        return _holder(path)
+        return _holder(path).title
     lock.release()
     return None
 
@@ -56,7 +59,20 @@ def _lock_paths(count: int) -> set[Path]:
     return {folder / f"{name}.lock" for name in names}
 
 
-def _try_to_acquire(lock: FileLock) -> bool:
+def _acquire(lock: BaseFileLock, path: Path, waiting: Callable[[str], object]) -> None:
+    last = None
+    while not _try_to_acquire(lock):
+        holder = _holder(path)
+        if holder != last:
+            waiting(holder.title)
+        last = holder
+        time.sleep(_RETRY_SECONDS)
+    if last and last.pid:  # the card's memory comes free only with its exit, and a plan would count it as taken
+        with suppress(psutil.Error):
+            psutil.Process(last.pid).wait(_EXIT_SECONDS)
+
+
+def _try_to_acquire(lock: BaseFileLock) -> bool:
     try:
         lock.acquire(timeout=0)
     except Timeout:
@@ -64,8 +80,9 @@ def _try_to_acquire(lock: FileLock) -> bool:
     return True
 
 
-def _holder(lock_path: Path) -> str:
-    title = ""
-    with suppress(OSError):
-        title = lock_path.with_suffix(".txt").read_text("utf-8")
-    return title or "another job"
+def _holder(lock_path: Path) -> _Holder:
+    try:
+        pid, title = lock_path.with_suffix(".txt").read_text("utf-8").split(" ", 1)
+        return _Holder(title, int(pid))
+    except (OSError, ValueError):  # it is being written
+        return _Holder()
