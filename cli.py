@@ -109,7 +109,8 @@ def edit(values: Values) -> None:
     change = TagEdit.pick(values)
     rows: Sequence[int] = range(len(dataset.examples))
     if any(astuple(choice)) or not change.title:
-        rows = chosen_rows(index := TagIndex(dataset.examples), *astuple(choice))
+        index = TagIndex(dataset.examples)
+        rows = chosen_rows(index, *astuple(choice))
     _print((f"Left out: {error}" for error in dataset.errors), sys.stderr)
     if not change.title:
         _print((f"{count:6}  {tag}" for tag, count in index.counts(rows).most_common()), sys.stdout)

@@ -35,7 +35,8 @@ def exposure(data: str | Path, *, epoch: int = 0, epochs: int = 10, **settings: 
 
 def check(data: str | Path, **settings: Any) -> dict[str, Any]:
     """What `tagloom check --json` prints."""
-    return check_dataset(counted_captions(values := _values(data, settings)), values).to_json()
+    values = _values(data, settings)
+    return check_dataset(counted_captions(values), values).to_json()
 
 
 def train(

@@ -32,7 +32,8 @@ class PreviewCaptions(Node):
     ) -> dict[str, Any]:
         from ..engine.dataset.views import LEGEND, data_url, show_draw, thumbnail
 
-        captions, examples = captions.counted_by(), captions.dataset.examples
+        captions = captions.counted_by()
+        examples = captions.dataset.examples
         sought = name_contains.strip().lower()
         rows = [row for row, example in enumerate(examples) if sought in example.name.lower()]
         if not rows:

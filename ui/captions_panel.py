@@ -82,7 +82,8 @@ class CaptionsPanel:
     def preview(self, values: Values) -> dict[str, Any]:
         def of_image() -> str:
             shelf = self._library.shelf(values)
-            example = shelf.examples[row := shelf.row(values.get("image", 1))]
+            row = shelf.row(values.get("image", 1))
+            example = shelf.examples[row]
             head = markup.head(thumbnail(example.path, 320), f"{example.name} ({row + 1} of {len(shelf.examples)})")
             if row >= len(shelf.dataset.examples):
                 stem = os.path.splitext(example.path)[0] + "."

@@ -1,5 +1,6 @@
 """The dataset as a gallery, with the check's report and the buckets."""
 
+import math
 import posixpath
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -138,7 +139,7 @@ class DatasetPanel:
             examples = self._library.shelf(values).examples
             rows = self._library.shown_rows(values)
             check = self._library.check(values) if self._library.has_checked else None
-            pages = max(1, -(-len(rows) // _PAGE_SIZE))
+            pages = max(1, math.ceil(len(rows) / _PAGE_SIZE))
             page = min(max(_PAGE.parse(values.get("page", 1)), 1), pages)
         except (TagloomError, OSError):  # the report says why
             return {"gallery": [], "tiled": None, "rows": [], "paging": ""}

@@ -52,7 +52,7 @@ class Limit(LimitSettings):
         starts = self._starts(lengths, lengths)
         counts = np.clip(self.room - starts, 0, lengths).ravel()
         rows = len(present)
-        width = -(-self.room // self.chunk) * self.chunk
+        width = math.ceil(self.room / self.chunk) * self.chunk
         firsts = np.cumsum(counts) - counts
         run = np.arange(counts.sum())
         targets = np.repeat((starts + np.arange(0, rows * width, width)[:, None]).ravel() - firsts, counts) + run

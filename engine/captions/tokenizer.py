@@ -35,7 +35,8 @@ def clip_vocabulary() -> tuple[dict[str, int], list[tuple[str, str]]]:
 
 
 def qwen_vocabulary() -> tuple[dict[str, int], list[tuple[str, str]]]:
-    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges := _merges("qwen"))]
+    merges = _merges("qwen")
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
     return {token: number for number, token in enumerate(tokens)}, merges
 
 

@@ -130,7 +130,8 @@ class CaptionSet:
         first = row
         while first and examples[first - 1].name == examples[row].name:  # its repeats count on from these
             first -= 1
-        picks = (alone := self.only(examples[first : row + 1])).picks(epoch)
+        alone = self.only(examples[first : row + 1])
+        picks = alone.picks(epoch)
         return alone, picks.take(np.flatnonzero(picks.rows == row - first)[:1])
 
     @cached_property

@@ -76,7 +76,7 @@ class Plan:
 
     def batches_in(self, epoch: int) -> int:
         sizes = np.bincount(self._buckets_of(self._captions.picks(epoch)))
-        return int((-(-sizes // self._batch_size)).sum())
+        return int(np.ceil(sizes / self._batch_size).sum())
 
     def images_in_batch(self) -> Fraction:
         """The mean over the first epochs."""

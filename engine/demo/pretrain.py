@@ -113,10 +113,12 @@ def _tokens(scene: Scene) -> Tensor:
 
 
 def _fit(parameters: Iterable[nn.Parameter], loss: Callable[[], Tensor], steps: int, rate: float) -> None:
-    optimizer = torch.optim.AdamW(trained := list(parameters), weight_decay=0)
+    trained = list(parameters)
+    optimizer = torch.optim.AdamW(trained, weight_decay=0)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps, pct_start=0.05)
     for _ in (bar := trange(steps, mininterval=20)):
-        (value := loss()).backward()
+        value = loss()
+        value.backward()
         nn.utils.clip_grad_norm_(trained, 1)
         optimizer.step()
         schedule.step()

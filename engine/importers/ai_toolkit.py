@@ -97,7 +97,8 @@ def _put_layer_filter(recipe: Translation) -> None:
     wanted, unwanted = ([word.removeprefix("transformer.") for word in _listed(recipe.take(key))] for key in keys)
     if recipe.family in _WITH_OTHER_LAYER_NAMES:
         recipe.refuse(*filter(recipe.is_on, keys))
-        wanted, unwanted = [], []
+        wanted = []
+        unwanted = []
     if recipe.is_flow and recipe.is_on("network.transformer_only", True):
         if wanted and recipe.family == "z_image":  # the refiners' layers are named like the blocks'
             unwanted.append("refiner")

@@ -41,7 +41,8 @@ def put_optimizer(recipe: Translation, key: str, default: str) -> str:
     written = recipe.word(key, default).rpartition(".")[2].replace("_", "")
     if written not in _OPTIMIZERS:
         recipe.refuse(key)
-    recipe.put("optimizer", optimizer := _OPTIMIZERS.get(written, "adamw"), key)
+    optimizer = _OPTIMIZERS.get(written, "adamw")
+    recipe.put("optimizer", optimizer, key)
     return optimizer
 
 

@@ -68,7 +68,8 @@ def loss_chart(accounts: Sequence[Account], last_step: float = math.inf) -> Char
 
     chart = Chart([], [((_LEFT, HEIGHT - 8), "step 0", _GREY), ((_RIGHT - 30, HEIGHT - 8), f"{high[0]:.0f}", _GREY)])
     for loss in np.linspace(low[1], high[1], 4):
-        chart.lines.append(([start := place(0, loss), place(high[0], loss)], _GREY, 1))
+        start = place(0, loss)
+        chart.lines.append(([start, place(high[0], loss)], _GREY, 1))
         chart.words.append(((8, start[1] + 4), f"{loss:.4f}", _GREY))
     if len(raw):
         chart.lines.append(([place(*point) for point in raw], _FAINT, 1))
@@ -94,7 +95,8 @@ def sample_sheet(rows: Mapping[str, Sequence[Path]], side: int = 128) -> Image.I
     height = (side + 32) * len(rows) + 8
     sheet = Image.new("RGB", (width, height), "#c8c8c8")
     for row, (title, paths) in enumerate(rows.items()):
-        ImageDraw.Draw(sheet).text((8, (top := row * (side + 32)) + 10), title, "black", _font(14))
+        top = row * (side + 32)
+        ImageDraw.Draw(sheet).text((8, top + 10), title, "black", _font(14))
         for column, path in enumerate(paths):
             with Image.open(path) as picture:
                 sheet.paste(picture.resize((side, side)), (8 + column * (side + 8), top + 32))
@@ -107,7 +109,8 @@ def labelled_grid(
     first = pictures[0][0]
     scale = min(max(first.size) * 3, _GRID_SIDE) / max(first.size)
     width, height = (round(side * scale) for side in first.size)
-    left, top = 72, 32
+    left = 72
+    top = 32
     right = left + len(columns) * (width + 4)
     bottom = top + len(rows) * (height + 4)
     grid = Image.new("RGB", (right, bottom), "#c8c8c8")

@@ -89,7 +89,8 @@ def _prepared(side: int, path: str) -> np.ndarray | str:
 def _timm_tagger(weights: Path, context: JobContext) -> Tagger:
     import timm
 
-    config = read_json(path := weights.with_name("config.json"))
+    path = weights.with_name("config.json")
+    config = read_json(path)
     wait_for_cards(TrainSettings(), context)
     hardware = choose_hardware(TrainSettings())
     try:

@@ -1,5 +1,6 @@
 """What a pass through the model takes."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
@@ -119,6 +120,6 @@ def with_text_length(text: Conditioning, length: int) -> Conditioning:
 
 
 def part_sizes(images: int, most: int) -> list[int]:
-    parts = -(-images // most)
+    parts = math.ceil(images / most)
     size, larger = divmod(images, parts)
     return [size + 1] * larger + [size] * (parts - larger)

@@ -46,7 +46,8 @@ def _lines(job: TrainingJob, card_size: float | None) -> Iterator[str]:
     footprint = count_footprint(job.checkpoint, settings, workload_of(job, model), card.precision)
     if hardware and hardware.device.type != "cuda":
         placement = choose_placement(job, settings, model, hardware).placement
-        yield f"By count, training needs {(footprint.peak(placement) + footprint.text_encoders) / _GIB:.1f} GB of RAM."
+        needed = footprint.peak(placement) + footprint.text_encoders
+        yield f"By count, training needs {needed / _GIB:.1f} GB of RAM."
         yield "There is no NVIDIA GPU to plan for. To plan for one, give its size: --card 12"
         return
     placement = fit_to_card(footprint, settings, card.free_bytes)

@@ -174,7 +174,8 @@ def _plan_folder_files(dataset: Dataset, edit: TagEdit, changes: dict[str, dict[
             source = next(
                 s for s in reversed(editable_folders(dataset)) if path.startswith(os.path.join(str(s.data), ""))
             )
-            document = open_document(file := TextFile.read(path, source.caption_encoding), source)
+            file = TextFile.read(path, source.caption_encoding)
+            document = open_document(file, source)
             with blaming(path):
                 sections = edit.without_old_tags(document.sections, source)
             for change in file.changed(document.with_lines([sections])):

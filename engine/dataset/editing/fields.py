@@ -92,7 +92,8 @@ def save_fields(files: Sidecars, fields: Fields, stamp: str) -> str:
     is_yaml = written[0].path.lower().endswith(YAML)
     if len(written) < len(changes) or written[0].old is None:
         words.append("Its tags are now shuffled by weight." if is_yaml else "It is plain text.")
-    if len(wanted.head) > 1 and not (is_yaml or BARS.encode() in (written[0].new or b"")):
+    needs_bars = len(wanted.head) > 1 and not is_yaml
+    if needs_bars and BARS.encode() not in (written[0].new or b""):
         kept = len(wanted.head) - 1
         words.append(f"In a text file the first comma ends the main prompt. To hold the rest, set keep_tags to {kept}.")
     return " ".join(words)

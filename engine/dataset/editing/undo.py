@@ -67,7 +67,8 @@ class GrowingStep:
             size = time = None
             if image:
                 status = image.stat()
-                size, time = status.st_size, status.st_mtime_ns
+                size = status.st_size
+                time = status.st_mtime_ns
                 images.append(image.path)
             name = path[start:].replace(os.sep, "/")
             files.append(RecordedFile(name, old, new, ending, size, time, links[folder_of(path)]))

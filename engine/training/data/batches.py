@@ -1,5 +1,6 @@
 """Turning the plan's picks into batches, ahead of the steps that take them."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -99,7 +100,7 @@ def _encoded(planned: Iterator[_Planned], predictor: Predictor, window: int, roo
             held.append(step)
             rows += _rows(step)
         tokens = [share.tokens for shares, _ in held for share in shares]
-        at_once = -(-sum(map(len, tokens)) // windows)
+        at_once = math.ceil(sum(map(len, tokens)) / windows)
         texts = iter(encode_groups(predictor, tokens, at_once, room))
         for shares, lines in held:
             yield [share._replace(text=next(texts)) for share in shares], lines

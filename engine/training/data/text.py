@@ -1,5 +1,6 @@
 """Encoding captions between steps. Their states wait in RAM until they are needed."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -31,7 +32,8 @@ def encode_groups(
 
 
 def encode_each(predictor: Predictor, tokens: Tensor, room: Room | None = None) -> Iterator[Conditioning]:
-    at_once = -(-predictor.hardware.text_window(predictor.model.text_window) // tokens.shape[1])
+    rows = predictor.hardware.text_window(predictor.model.text_window)
+    at_once = math.ceil(rows / tokens.shape[1])
     for window in tokens.split(at_once):
         yield from encode_groups(predictor, window.split(1), at_once, room)
 

@@ -1,5 +1,6 @@
 """The processes that train one run together. In a team of one, none of this does anything."""
 
+import math
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -67,5 +68,5 @@ class Team:
 
     def shares(self, images: int, most: int) -> list[Ints]:
         """This process's places in a batch, for each of its passes. All get as many passes, so some may be empty."""
-        passes = -(-images // (self.size * most))
+        passes = math.ceil(images / (self.size * most))
         return np.array_split(np.arange(images), passes * self.size)[self.rank :: self.size]

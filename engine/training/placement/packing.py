@@ -4,6 +4,7 @@ torch gives each tensor of 1 to 10 MB a part of a 20 MB segment, and returns a s
 weights that are loaded and fused one by one strand up to a fifth of their size, which a CUDA graph cannot use.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -14,7 +15,7 @@ _GROUP_BYTES = 1 << 28  # that are on the card twice while they move
 
 
 def packed_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
+    return sum(math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
 
 
 def new_buffer(size: int, device: torch.device) -> Tensor:
