@@ -1,6 +1,8 @@
+import gc
 import json
 import os
 import shutil
+import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -20,9 +22,16 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:  # else each worker, and each process that it starts, would take every core
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-EXAMPLES = 25 if os.name == "nt" else 150  # files are slow under Wine
+# CI runs them with the full number once. Files are slow under Wine.
+EXAMPLES = 25 if os.name == "nt" or sys.version_info < (3, 11) else 150
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=EXAMPLES)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """As in a worker, the collector is kept from sweeping the libraries' millions of objects again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

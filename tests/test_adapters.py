@@ -122,7 +122,9 @@ def test_dropout_does_not_depend_on_how_a_batch_is_split(data, models):
     trainer.adapter.flat.data.normal_(0, 0.05)
     whole = trainer.run_pass(batch)
     assert sum(map(trainer.run_pass, batch.split(1))).item() == pytest.approx(whole.item(), rel=1e-5)
-    assert trainer.run_pass(replace(batch, conditions={})).item() != pytest.approx(whole.item(), rel=1e-4)
+    assert trainer.run_pass(
+        replace(batch, conditions={"geometry": batch.conditions["geometry"]})
+    ).item() != pytest.approx(whole.item(), rel=1e-4)
 
 
 def test_a_norm_learns_as_its_own_weights_would(data, models):

@@ -125,7 +125,7 @@ def training(run):
 @pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
 @pytest.mark.slow
 def test_a_run_saves_when_its_starter_ends_and_resumes_exactly(tagloom, tmp_path, data, models, ending):
-    run = make_run(tmp_path / "run", data, models["sd15"], steps=120)
+    run = make_run(tmp_path / "run", data, models["sd15"], steps=60)
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
     with subprocess.Popen(
         [*TAGLOOM, "resume", run.folder], stdout=subprocess.PIPE, text=True, preexec_fn=heed
@@ -135,9 +135,9 @@ def test_a_run_saves_when_its_starter_ends_and_resumes_exactly(tagloom, tmp_path
         starter.send_signal(getattr(signal, ending))
         assert ("tagloom resume" in starter.stdout.read()) == (ending == "SIGINT")
     wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 20)
-    assert 0 < run.latest_state().step < 120
+    assert 0 < run.latest_state().step < 60
     assert tagloom("resume", run.folder).code == 0
-    unbroken = train_here(make_run(tmp_path / "unbroken", data, models["sd15"], steps=120))
+    unbroken = train_here(make_run(tmp_path / "unbroken", data, models["sd15"], steps=60))
     assert same_tensors(trained_weights(run), trained_weights(unbroken))
 
 

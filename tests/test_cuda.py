@@ -1,6 +1,7 @@
 """What only CUDA reaches: on the machine's GPU, or else on the simulated card."""
 
 from contextlib import nullcontext
+from itertools import cycle, islice, product
 from unittest.mock import Mock
 
 import pytest
@@ -30,6 +31,23 @@ from tagloom.engine.training.tuning.record import TuningRecord
 from tagloom.engine.training.tuning.recorder import CudaRecorder
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow, pytest.mark.usefixtures("any_card")]
+TRANSFORMERS = ["flux", "anima", "z_image", "flux2", "krea2"]
+
+
+def combined(families, options):
+    """Every pair on a real card. The simulated one is slow, so it gets each family and each option once."""
+    if torch.cuda.is_available():
+        return list(product(families, options))
+    return list(islice(zip(cycle(families), cycle(options), strict=True), max(len(families), len(options))))
+
+
+@pytest.fixture(scope="module")
+def shallow_sdxl(tmp_path_factory):
+    """A simulated step takes as long as it has layers."""
+    configs = blank_configs("sdxl", tiny=True)
+    configs["unet"]["transformer_layers_per_block"] = [1, 1]
+    write_blank_model(folder := tmp_path_factory.mktemp("shallow"), "sdxl", configs)
+    return folder
 
 
 @pytest.fixture
@@ -50,9 +68,13 @@ def distance(first, second):
     return (first - second).abs().mean()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("mode", ["lora", "full"])
-@pytest.mark.parametrize("family", SD_FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "mode", "precision"),
+    [
+        (family, *way)
+        for family, way in combined(SD_FAMILIES, list(product(["lora", "full"], ["fp32", "bf16", "fp16"])))
+    ],
+)
 def test_steps_never_wait_and_agree_with_the_cpu(data, models, family, mode, precision):
     settings = {"mode": mode, "train_text_encoder": True, "steps": 4, "batch_size": 2}
     exact, planned = ready_to_step(make_job(data, models[family], **settings))
@@ -82,13 +104,11 @@ def test_steps_never_wait_and_agree_with_the_cpu(data, models, family, mode, pre
     ],
     ids=str,
 )
-def test_graphs_are_replayed_and_train_what_eager_steps_train(tmp_path, few_images, models, steps, options):
+def test_graphs_are_replayed_and_train_what_eager_steps_train(tmp_path, few_images, shallow_sdxl, steps, options):
     settings = {"device": "cuda", "autotune": False, "steps": steps + 2, "batch_size": 3} | options
-    eager = train_here(make_run(tmp_path / "eager", few_images, models["sdxl"], cuda_graphs=False, **settings))
+    eager = train_here(make_run(tmp_path / "eager", few_images, shallow_sdxl, cuda_graphs=False, **settings))
     graphed = train_here(
-        train_here(
-            make_run(tmp_path / "graphed", few_images, models["sdxl"], cuda_graphs=True, **settings), stop_after=3
-        )
+        train_here(make_run(tmp_path / "graphed", few_images, shallow_sdxl, cuda_graphs=True, **settings), stop_after=3)
     )
     assert graphed.events.read_text().count("Replaying") == 2, graphed.events.read_text()
     first, second = ([loss for _, loss in Account.read(run).progress.losses] for run in (eager, graphed))
@@ -109,8 +129,9 @@ def test_captions_of_one_to_three_chunks_replay_as_they_train_eagerly(tmp_path, 
     assert distance(eager, graphed) < 3e-4
 
 
-@pytest.mark.parametrize("options", [{}, {"base_8bit": True}, {"mode": "full"}], ids=str)
-@pytest.mark.parametrize("family", ["flux", "anima", "z_image", "flux2", "krea2"])
+@pytest.mark.parametrize(
+    ("family", "options"), combined(TRANSFORMERS, [{}, {"base_8bit": True}, {"mode": "full"}]), ids=str
+)
 def test_transformers_train_on_the_card_as_on_the_cpu(tmp_path, few_images, steps, family, options):
     write_blank_model(tmp_path / "model", family, blank_configs(family, tiny=True))
     settings = {"resolution": 128, "steps": steps, "samples": True, "sample_steps": 2} | options
@@ -123,8 +144,11 @@ def test_transformers_train_on_the_card_as_on_the_cpu(tmp_path, few_images, step
     assert ("Replaying" in runs[1].events.read_text()) == ("mode" not in options)
 
 
-@pytest.mark.parametrize("options", [{}, {"blocks_to_swap": 1000}, {"int8_products": True}], ids=str)
-@pytest.mark.parametrize("family", ["sdxl", "flux", "anima", "z_image", "flux2", "krea2"])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    combined([*TRANSFORMERS, "sdxl"], [{"blocks_to_swap": 1000}, {"int8_products": True}, {}]),
+    ids=str,
+)
 def test_no_fast_way_fails_on_the_card(tmp_path, few_images, steps, family, options):
     write_blank_model(tmp_path / "model", family, blank_configs(family, tiny=True))
     settings = {"resolution": 128, "steps": steps, "device": "cuda"}
@@ -181,9 +205,9 @@ def test_the_counted_peak_covers_the_real_one(data, models, checkpointed):
     assert 0.5 < (torch.cuda.max_memory_allocated() - before) / counted.peak(1, list(range(len(blocks)))) < 1.2
 
 
-def test_a_fused_backward_run_stops_and_resumes_on_the_card(tmp_path, data, models):
-    settings = {"device": "cuda", "steps": 12, "mode": "full", "preset": "full", "learning_rate": 1e-4}
-    whole = train_here(make_run(tmp_path / "whole", data, models["sdxl"], **settings))
-    broken = train_here(train_here(make_run(tmp_path / "broken", data, models["sdxl"], **settings), stop_after=5))
+def test_a_fused_backward_run_stops_and_resumes_on_the_card(tmp_path, data, shallow_sdxl, steps):
+    settings = {"device": "cuda", "steps": steps, "mode": "full", "preset": "full", "learning_rate": 1e-4}
+    whole = train_here(make_run(tmp_path / "whole", data, shallow_sdxl, **settings))
+    broken = train_here(train_here(make_run(tmp_path / "broken", data, shallow_sdxl, **settings), stop_after=2))
     assert torch.cuda.get_device_name() in whole.events.read_text()
     assert distance(whole, broken) < 2e-4

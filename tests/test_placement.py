@@ -182,13 +182,13 @@ def test_the_plan_is_told_before_any_weight_loads(tagloom, tmp_path, data, model
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="counts with this torch's compiler and kernels")
 def test_real_sizes_fit_the_cards_that_people_own():
-    families = "sdxl,anima,flux"  # the benchmark has all, and takes thrice as long
+    families = "sdxl,anima"  # the benchmark has all. test_main_job_on_a_card.py has FLUX
     command = [sys.executable, ROOT / "bench" / "run.py", "memory", "--json", "--played", "8", "--cases", families]
     lines = subprocess.check_output(command).splitlines()
     rows = {row["case"].partition(",")[0]: row for row in map(json.loads, lines)}
     assert all(row["ratio"] >= 1 for row in rows.values())  # also: compiled blocks keep no more than was planned
     played = [row for case, row in rows.items() if case.endswith("on 8 GB")]
-    assert len(played) == 3
+    assert len(played) == 2
     assert all(row["spare_MB"] >= 400 and row["estimated_GiB"] <= 8 for row in played)
     assert all(row["graphs"] != bool(row["swapped_blocks"]) for case, row in rows.items() if "LoRA" in case)
     assert rows["sdxl LoRA on 12 GB"]["checkpointed_blocks"] == rows["anima LoRA on 16 GB"]["checkpointed_blocks"] == 0

@@ -10,6 +10,7 @@ from tagloom.engine.captions.caption import Caption, parse_caption
 from tagloom.engine.captions.recipe import CaptionRecipe
 from tagloom.engine.dataset.trained_tags import count_trained_tags
 from tagloom.engine.report.probes import choose_probes
+from tagloom.engine.runs.upgrading import upgraded_header
 
 PROSE = [
     "A tall, thin, pale man leans on a fence, smoking, tired, alone.",
@@ -150,6 +151,7 @@ def test_tag_dropout_spares_no_other_rare_word(text):
 
 def test_a_stored_run_keeps_its_pieces_and_its_dropout():
     stored = {"seed": 0, "revision": 2, "steps": [{"step": "tag_dropout", "tag_dropout": 1}]}
+    stored = upgraded_header({"recipe": stored})["recipe"]
     captions = [Caption.from_json({"main": "ohwx", "tags": ["wintercoat", "x"]})]
     captions.append(Caption.from_json({"main": "<s>a woman sits at a desk", "tags": ["and a cat sleeps.</s>"]}))
     rewritten = json.loads(json.dumps(CaptionRecipe.from_json(stored).to_json()))

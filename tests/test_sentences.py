@@ -18,6 +18,7 @@ from tagloom.engine.dataset.formats.file_names import words_of
 from tagloom.engine.dataset.formats.reading import read_dataset
 from tagloom.engine.dataset.views import show_draw
 from tagloom.engine.errors import TagloomError
+from tagloom.engine.runs.upgrading import upgraded_header
 from tagloom.engine.settings import DatasetSettings
 
 WAITS = "A red tram waits at the stop, and its doors are open."
@@ -223,6 +224,7 @@ def test_a_run_of_format_2_goes_on_with_the_captions_that_it_began_with():
     """The expected text is what that release drew."""
     rules = {"step": "tag_rules", "trigger": "ohwx", "underscores_to_spaces": True}
     stored = {"seed": 0, "steps": [{"step": "caption_variants", "wildcards": True}, rules]}
+    stored = upgraded_header({"recipe": stored})["recipe"]
     one = caption("a [trigger]", "score_9", "{{b}}", "{" * 9 + "a" + "|a}" * 9)
     for recipe in (CaptionRecipe.from_json(stored), CaptionRecipe.from_json(CaptionRecipe.from_json(stored).to_json())):
         assert next(caption_set([one], recipe).preview()).caption == "ohwx, a [trigger], score 9, {{b}}, {a|a}"

@@ -72,6 +72,7 @@ def test_photographs_are_tagged_cleaned_given_a_trigger_and_trained(tab, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.long_in_browser
 def test_unsaved_text_outlives_next_and_load_and_next_follows_the_filter(tab, tmp_path):
     texts = {"a": "m, cat", "b": "m, dog", "c": "m; x, cat"}
     write(
@@ -105,6 +106,7 @@ def test_unsaved_text_outlives_next_and_load_and_next_follows_the_filter(tab, tm
 
 
 @pytest.mark.slow
+@pytest.mark.long_in_browser
 def test_a_broken_yaml_file_is_mended_and_all_warnings_can_be_opened(tab, tmp_path):
     write(tmp_path, {f"IMG_{n}.png": IMAGE for n in range(7)} | {"A.png": IMAGE, "A.yaml": "tags:\n- weight: 2\n"})
     tab.load(tmp_path, "A.yaml, line 2")
@@ -146,6 +148,7 @@ def test_the_demo_takes_two_buttons(tab, runs):
 
 
 @pytest.mark.slow
+@pytest.mark.long_in_browser
 def test_the_scratch_box_needs_no_dataset(tab):
     tab.press("Captions")
     tab.press("Try any caption, without a dataset")
@@ -176,6 +179,7 @@ def test_captions_stay_text_and_errors_are_plain_words(tab, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long_in_browser
 def test_an_image_that_is_listed_twice_shows_both_of_its_draws(tab, tagloom, tmp_path):
     row = '{"file_name": "a.png", "text": "m, a, b, c, d, e, f"}\n'
     tab.load(write(tmp_path, {"a.png": IMAGE, "metadata.jsonl": row * 2}), "2 images")
@@ -299,6 +303,7 @@ def test_runs_are_told_truly_after_a_kill_a_restart_and_a_move_and_are_reported_
 
 
 @pytest.mark.slow
+@pytest.mark.long_in_browser
 def test_what_is_typed_wins_over_a_recipes_folded_settings(tab, tmp_path, runs, data):
     write(tmp_path, {"r.toml": "network_dim = 2\nmax_train_epochs = 1\nresolution = 64"})
     write(runs, {"taken/file": ""})
