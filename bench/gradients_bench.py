@@ -39,7 +39,7 @@ _SHARED = {
 _LOCON = {"network_args": ["conv_dim=4", "conv_alpha=1"], "clip_skip": 2}
 _LOKR = {
     "network_module": "lycoris.kohya",
-    "network_args": ["algo=lokr", "factor=8", "conv_dim=4", "conv_alpha=1", "train_norm=True"],
+    "network_args": ["algo=lokr", "factor=8", "preset=attn-mlp"],
     "loss_type": "huber",
     "min_snr_gamma": 5,
     "debiased_estimation_loss": True,

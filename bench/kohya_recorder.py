@@ -37,8 +37,9 @@ class Recording(Trainer):
         if FAMILY == "sdxl":  # as the hosts read it from a single file
             projection = encoders[1].text_projection.weight
             projection.data = projection.data.T.contiguous()
-        for weight in network.parameters():
-            if not weight.any():  # zeros would hide the other factor's gradient
+        for name, weight in network.named_parameters():
+            # Zeros would hide the other factor's gradient. They stay in layers that only LyCORIS adapts.
+            if not weight.any() and "time_embedding" not in name:
                 weight.data.normal_(0, 0.01)
         loss = super().process_batch(batch, encoders, unet, network, *more, **named)
         loss.backward()

@@ -8,7 +8,6 @@ import folder_paths
 
 from ..engine.captions.recipe import CaptionRecipe
 from ..engine.dataset.caption_set import CaptionSet
-from ..engine.dataset.checks.check import Check
 from ..engine.dataset.dataset import Dataset
 from ..engine.dataset.formats.reading import dataset_stamp, read_dataset
 from ..engine.dataset.pictures import captioned_pictures
@@ -25,6 +24,8 @@ class SourceNode(CaptionNode):
     OUTPUT_NODE = True  # it can be run alone, and the host shows its summary again when it is cached
 
     def checked(self, dataset: Dataset, seed: int, node_id: str | None, tokenizer: str) -> dict[str, Any]:
+        from ..engine.dataset.checks.check import Check
+
         captions = CaptionSet(dataset, CaptionRecipe(seed), tokenizer)
         check = Check.of(captions.counted_by(), TrainSettings(), Meter(node_id).checking)
         if dataset.skip_bad_files:

@@ -5,7 +5,6 @@ from typing import Any
 from comfy_execution.graph import ExecutionBlocker
 
 from ..engine.dataset.images.loading import load_pixels
-from ..engine.runs.run import Run
 from ..engine.runs.state import State
 from ..engine.settings import schema
 from ..engine.settings.report import ReportSettings
@@ -35,6 +34,7 @@ class LearningReport(Node):
     def run(self, state: State, passes: int = 0, node_id: str | None = None) -> dict[str, Any]:
         from ..engine.report import wording
         from ..engine.report.asking import report_on
+        from ..engine.runs.run import Run
 
         run = Run.of(state)
         report = report_on(run, ReportSettings(passes or None), Meter(node_id).on_the_gpu)

@@ -1,33 +1,22 @@
 """The node that trains."""
 
-import math
-from contextlib import suppress
 from dataclasses import asdict
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import folder_paths
-from comfy import model_management
 from comfy_execution.graph import ExecutionBlocker
 
 from ..engine.dataset.caption_set import CaptionSet
-from ..engine.dataset.images.loading import load_pixels
-from ..engine.errors import TagloomError
 from ..engine.files import safe_name
-from ..engine.runs.account import Account, prompt_of
-from ..engine.runs.charts import HEIGHT, WIDTH, loss_chart
-from ..engine.runs.delivery import deliver
-from ..engine.runs.run import Run
 from ..engine.runs.state import State
 from ..engine.settings import TrainSettings
 from ..engine.settings.config import overlaid
 from ..engine.settings.presets import with_samples
 from ..engine.settings.training_groups import DEFAULT_STEPS
 from .caching import count_losses, rely_on
-from .display import Meter, View, free_gpu, served, showing
-from .images import to_tensor
+from .display import Meter, showing
 from .inputs import CAPTIONS_INPUT, NODE_ID, STATE, TRAIN_SETTINGS, Inputs, Node, widget
 from .wiring import MODEL_FOLDERS, checkpoint_path, models_folder, part_paths
 
@@ -95,9 +84,13 @@ class TrainStep(Node):
         **values: Any,
     ) -> dict[str, Any]:
         from ..engine.model_files.matching import with_matching_parts
+        from ..engine.runs.account import Account
         from ..engine.runs.advice import describe_plan, diagnose
+        from ..engine.runs.delivery import deliver
         from ..engine.runs.reusing import run_for
+        from ..engine.runs.run import Run
         from ..engine.runs.setup import plan_job
+        from .run_views import course_view, follow_training, output_pictures
 
         meter = Meter(node_id)
         if action == "doctor":
@@ -116,7 +109,7 @@ class TrainStep(Node):
             return _only_showing([*describe_plan(job, watch=meter.on_the_gpu), *passed_over])
         run = run_for(Path(folder_paths.get_output_directory(), "tagloom"), name, job)
         if Account.read(run).has_work and run.header()["last_step"] == job.last_step:
-            _train(run, meter)
+            follow_training(run, meter)
         step = job.last_step  # the run may have been trained on since
         delivered = deliver(run.save_of(step), models_folder(run), name)
         rely_on(node_id, delivered, run.save_of(step), run.state_at(step).folder)
@@ -125,56 +118,13 @@ class TrainStep(Node):
         recounted = [_RECOUNTED.format(job.checkpoint.tokenizer)] if is_recounted else []
         notes = [job.describe_length(), *recounted, *account.describe_best(), *account.progress.notes]
         return showing(
-            (run.state_at(step), str(delivered), *_pictures(account, step)),
+            (run.state_at(step), str(delivered), *output_pictures(account, step, _MOST_SAMPLES)),
             text=f"Saved {delivered.name}, step {step} of the run {run.folder.name}. Press R to see it in the lists.",
             notes="\n".join([*notes, *passed_over, *job.check.describe(most=2)]),
-            **_course(account, step),
+            **course_view(account, step),
         )
 
 
 def _only_showing(lines: list[str]) -> dict[str, Any]:
     """The nodes behind it do not run."""
     return showing(tuple(ExecutionBlocker(None) for _ in TrainStep.RETURN_TYPES), text="\n".join(lines))
-
-
-def _train(run: Run, meter: Meter) -> None:
-    from ..engine.runs.worker import Worker
-
-    free_gpu()
-    *earlier, _ = Account.read(run).chain()
-    try:
-        with Worker(run) as worker:
-            for progress in worker.follow():
-                course = partial(_course, Account(run, progress), math.inf, earlier)
-                meter.show(progress.done, progress.total, progress.describe(), course)
-        if not run.has_result():
-            raise model_management.InterruptProcessingException
-    except BaseException:  # a cancel is no Exception in newer hosts
-        with suppress(TagloomError, OSError):  # its folder may be gone
-            account = Account.read(run)
-            meter.send({"text": _way_on(account), "ended": True} | _course(account, account.saved_step))
-        raise
-
-
-def _way_on(account: Account) -> str:
-    if not account.saved_step:
-        return "It stopped before anything was saved. Run starts it again."
-    return f"Stopped. Step {account.saved_step} of {account.last_step} is saved, and Run goes on from there."
-
-
-def _course(account: Account, last_step: float, earlier: list[Account] | None = None) -> View:
-    """The loss curve and the newest samples, up to that step."""
-    accounts = account.chain() if earlier is None else [*earlier, account]
-    step, paths = account.newest_samples(last_step)
-    pictures = [served(path, f"Step {step}: {prompt_of(path)}") for path in paths]
-    return {"chart": loss_chart(accounts, last_step)._asdict() | {"size": (WIDTH, HEIGHT)}, "pictures": pictures}
-
-
-def _pictures(account: Account, last_step: int) -> tuple[Any, Any]:
-    """The loss chart and the samples. Without samples, the nodes that take them do not run."""
-    paths = [path for step, own in account.samples().items() if step <= last_step for path in own][-_MOST_SAMPLES:]
-    if paths:
-        samples = to_tensor(load_pixels(str(path)) for path in paths)
-    else:
-        samples = ExecutionBlocker(None)
-    return to_tensor([loss_chart(account.chain(), last_step).picture()]), samples

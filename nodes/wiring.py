@@ -3,14 +3,15 @@
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import folder_paths
 
 from ..engine.errors import TagloomError
-from ..engine.families.table import family_of
-from ..engine.runs.run import Run
 from ..engine.settings.tokenizers import DEFAULT_TOKENIZER
+
+if TYPE_CHECKING:
+    from ..engine.runs.run import Run
 
 # An input, and not a look at the graph while running: the host's cache must see a change of the model.
 EXPECTED: Any = {"expected_tokenizer": "STRING"}
@@ -23,8 +24,10 @@ def checkpoint_path(name: str) -> str:
     return listed or folder_paths.get_full_path_or_raise(MODEL_FOLDERS[1], name)
 
 
-def models_folder(run: Run) -> Path:
+def models_folder(run: "Run") -> Path:
     """Where the host lists models such as this run's."""
+    from ..engine.families.table import family_of
+
     kind = "loras"
     if run.settings().trains_base:
         kind = "diffusion_models"

@@ -120,7 +120,7 @@ def host(nodes, tmp_path, monkeypatch):  # noqa: F811
     host.load_torch_file = load
     host.load_checkpoint_guess_config = lambda path, **_: load(path) and (MagicMock(), MagicMock(), MagicMock())
     host.get_folder_paths.return_value = [tmp_path / "listed"]
-    for name in ("states.sd", "states.utils", "wiring.folder_paths"):
+    for name in ("host_loading.sd", "host_loading.utils", "wiring.folder_paths"):
         monkeypatch.setattr(f"tagloom.nodes.{name}", host)
     return host
 

@@ -14,7 +14,10 @@ from ..formats.reader import prompt_of
 from .text_file import line_end_of
 from .wildcards import find_wildcards
 
-_cleaned = lru_cache(1 << 15)(clean)
+
+@lru_cache(1 << 15)  # a dataset has few distinct tags
+def _text_of(written: str) -> str:
+    return clean(blank_markers(written))
 
 
 class CaptionEntry(NamedTuple):
@@ -25,7 +28,7 @@ class CaptionEntry(NamedTuple):
 
     @property
     def text(self) -> str:
-        return clean(blank_markers(self.written))
+        return _text_of(self.written)
 
 
 class Sections(NamedTuple):
@@ -105,7 +108,8 @@ class CommaList:
         first = len(entries)
         parts = _separators(self._separator).split(text)
         for piece, comma in zip(parts[::2], [*parts[1::2], ""], strict=True):
-            if clean(tag := piece.strip()):
+            tag = piece.strip()
+            if clean(tag):
                 before, _, after = piece.partition(tag)
                 gaps[-1] += before
                 entries.append(CaptionEntry(tag, len(entries)))
@@ -231,6 +235,8 @@ def entries_of(lines: Sequence[Sections]) -> list[CaptionEntry]:
 
 
 def _line_starts(text: str, whole: Line, settings: DatasetSettings) -> list[int]:
+    if len(text.strip().splitlines()) < 2:
+        return []
     if not whole.has_head:
         return whole.lists[0].line_starts()
     # Bars at the edge of a line show that a head, tags and an ending were spread over several.
