@@ -34,6 +34,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # else Triton reports leaks at exit
+
+
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
     os.environ["TAGLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))

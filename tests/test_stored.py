@@ -5,6 +5,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from safetensors.torch import load_file
 from tagloom.engine.dataset.caption_set import CaptionSet
 from tagloom.engine.demo.model import write_model
 from tagloom.engine.importers.reading import read_recipe
+from tagloom.engine.jobs.events import EventWriter
 from tagloom.engine.model_files.finder import find_checkpoint
 from tagloom.engine.runs.account import Account
 from tagloom.engine.runs.changes import describe_changes
@@ -23,6 +25,7 @@ from tagloom.engine.runs.run import FORMAT, Run
 from tagloom.engine.runs.setup import plan_job
 from tagloom.engine.settings import TrainSettings
 from tagloom.engine.settings.presets import with_samples
+from tagloom.engine.training.arithmetic import kept_arithmetic
 
 pytestmark = pytest.mark.windows
 
@@ -58,3 +61,14 @@ def test_the_same_workflow_finds_it_again(run, monkeypatch):
     values = read_recipe(Path("settings.yaml")).settings
     job = plan_job(CaptionSet.from_settings(values), with_samples(TrainSettings.pick(values)))
     assert run_for(run.folder.parent, "run", job) == run
+
+
+@pytest.mark.parametrize("storage", [None, "eight_bit"])
+def test_a_state_that_does_not_name_its_storage_takes_it_from_the_log(run, storage):
+    path = run.latest_state().folder / "state.json"
+    details = json.loads(path.read_bytes())
+    details.pop("eight_bit", None)
+    path.write_text(json.dumps(details), encoding="utf-8")
+    if storage:
+        EventWriter(run.events).note("The frozen weights are held in 8 bits.")
+    assert kept_arithmetic(replace(run.settings(), base_8bit=None), run.latest_state()).storages == [storage]

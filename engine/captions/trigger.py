@@ -4,7 +4,6 @@ import re
 from functools import lru_cache
 
 from .caption import Caption
-from .sentences import TRIGGER_PLACE
 
 # Chinese and Japanese have no spaces, so their letters may touch a whole word.
 _WORD_PART = r"(?:[^\W\u3040-\u9fff]|-)"
@@ -21,11 +20,3 @@ def fixed_texts(caption: Caption) -> list[str]:
     if not (caption.kinds or caption.more_mains):
         return [caption.main]
     return [piece.text for piece in caption.body if piece.is_main or piece.is_sentence]
-
-
-def holds_trigger(caption: Caption, trigger: str) -> bool:
-    """Whether it, or a place for it, stands as whole words in a main prompt or a sentence.
-
-    Ask for each part of a trigger that has commas.
-    """
-    return any(TRIGGER_PLACE in text or whole_word(trigger).search(text) for text in fixed_texts(caption))
