@@ -5,15 +5,11 @@ import io
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, replace
-from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TextIO
-
-from tqdm import tqdm
 
 from .command_flags import Command, Values, read_flags
 from .engine.captions.draw import describe
@@ -27,11 +23,10 @@ from .engine.dataset.exposure import describe_exposure, measure_exposure, write_
 from .engine.dataset.formats.reading import read_dataset
 from .engine.dataset.search import TagIndex
 from .engine.demo import dataset as demo
-from .engine.errors import TagloomError, not_installed
+from .engine.errors import TagloomError, missing_package
 from .engine.families.table import DEFAULT_FAMILY, FAMILIES
 from .engine.files import numbered, typed_path, write_new
 from .engine.importers.reading import read_recipe
-from .engine.jobs.events import Watcher
 from .engine.model_files.finder import tokenizer_of
 from .engine.report import wording
 from .engine.report.asking import report_on
@@ -49,6 +44,7 @@ from .engine.settings.editing import ChoiceSettings, EditSettings, TaggerSetting
 from .engine.settings.report import ReportSettings
 from .engine.settings.training_groups import BucketSettings
 from .engine.tagging.tagging import tag_images
+from .progress_bars import counting_bar, progress_bar, show_progress
 
 EPOCHS = Setting("epochs", int, None, "How many epochs to show. Default: 1.", 1, 10**6)
 MODEL = replace(SETTINGS["model"], help="Count tokens as this model does.")
@@ -74,7 +70,7 @@ def captions(values: Values) -> None:
 
 def check(values: Values) -> None:
     """Report all that is wrong or doubtful in a dataset, and how it will be trained."""
-    with _counter("Checking images") as counter:
+    with counting_bar("Checking images") as counter:
         report = check_dataset(_counted(values), values, counter)
     if values.get("json"):
         print(json.dumps(report.to_json(), ensure_ascii=False))
@@ -97,7 +93,7 @@ def exposure(values: Values) -> None:
 
 def tag(values: Values) -> None:
     """Write captions for the images that have none, with a WD tagger."""
-    with _progress_bar() as watch:
+    with progress_bar() as watch:
         report = tag_images(_dataset(values), TaggerSettings.pick(values), watch)
     print(report)
 
@@ -138,7 +134,7 @@ def train(values: Values) -> None:
     """Train a LoRA or a full fine-tune."""
     if not values.get("out"):
         raise TagloomError("No run folder is set. Add --out with the name of a new folder.")
-    with _counter("Checking images") as counter:
+    with counting_bar("Checking images") as counter:
         run, job = new_run(typed_path(values["out"]), values, counter)
     _print([*job.check.describe(most=3), job.describe_length()], sys.stderr)
     if values.get("start", True):
@@ -147,9 +143,9 @@ def train(values: Values) -> None:
 
 def plan(values: Values) -> None:
     """Say what training would hold where, how much VRAM and RAM it needs, and how long it takes."""
-    with _counter("Checking images") as counter:
+    with counting_bar("Checking images") as counter:
         job = plan_job(CaptionSet.from_settings(values), TrainSettings.pick(values), counter=counter)
-    with _progress_bar() as watch:
+    with progress_bar() as watch:
         lines = describe_plan(job, values.get("card"), watch)
     _print(lines, sys.stdout)
 
@@ -168,7 +164,7 @@ def recipe(values: Values) -> None:
 def doctor(values: Values) -> None:
     """Show the versions, the GPU, and which fast ways work on it. Paste it into a bug report."""
     print("Trying the fast ways, which takes up to two minutes…", file=sys.stderr)
-    with _progress_bar() as watch:
+    with progress_bar() as watch:
         lines = diagnose(watch)
     _print(lines, sys.stdout)
 
@@ -183,7 +179,7 @@ def resume(values: Values) -> None:
 def report(values: Values) -> None:
     """Measure what each save of a run has learned of each tag, and name the best save."""
     run = Run(typed_path(values["run"]))
-    with _progress_bar() as watch:
+    with progress_bar() as watch:
         found = report_on(run, ReportSettings.pick(values), watch)
     if values.get("json"):
         _print((json.dumps(record, ensure_ascii=False) for record in found.records()), sys.stdout)
@@ -249,35 +245,15 @@ def _print(lines: Iterable[str], stream: TextIO) -> None:
     stream.writelines(line + "\n" for line in lines)
 
 
-@contextmanager
-def _progress_bar() -> Iterator[Watcher]:
-    shape = "{desc} {percentage:3.0f}%|{bar:20}| {n_fmt}/{total_fmt}, {remaining} left"
-    with tqdm(leave=False, delay=1, miniters=0, disable=None) as bar:
-
-        def watch(phase: str, done: int, total: int) -> None:
-            bar.desc = phase
-            bar.total = total
-            bar.bar_format = shape if total else "{desc}…"
-            bar.update(done - bar.n)
-
-        yield watch
-
-
-@contextmanager
-def _counter(title: str) -> Iterator[Callable[[int, int], object]]:
-    with _progress_bar() as watch:
-        yield partial(watch, title)
-
-
 def _follow(run: Run, processes: int | None = None) -> None:
     with Worker(run, processes) as worker:
         try:
-            _show_progress(worker)
+            show_progress(worker)
         except KeyboardInterrupt:
             print("Saving and stopping. Press Ctrl-C again to end at once.", file=sys.stderr)
             worker.stop()
             try:
-                _show_progress(worker)
+                show_progress(worker)
             except KeyboardInterrupt:
                 worker.kill()
                 raise
@@ -288,19 +264,6 @@ def _follow(run: Run, processes: int | None = None) -> None:
         raise _Exit(130)
     print(f"{progress.describe()} The result is {account.result}")
     _print(account.describe_best(), sys.stdout)
-
-
-def _show_progress(worker: Worker) -> None:
-    noted = len(worker.poll().notes)
-    interval = 0.1 if sys.stderr.isatty() else 5  # a log file keeps every redraw
-    with tqdm(bar_format="{percentage:3.0f}%|{bar:20}| {desc}", leave=False, mininterval=interval, miniters=0) as bar:
-        for progress in worker.follow():
-            for note in progress.notes[noted:]:
-                bar.write(note, file=sys.stderr)
-            noted = len(progress.notes)
-            bar.total = progress.total
-            bar.desc = progress.describe()
-            bar.update(progress.done - bar.n)
 
 
 _CAPTION_FLAGS = [*schema(*CAPTION_GROUPS).values(), CONFIG]
@@ -394,7 +357,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except ModuleNotFoundError as error:
-        print(f"Error: {not_installed(str(error.name).partition('.')[0])}", file=sys.stderr)
+        print(f"Error: {missing_package(error)}", file=sys.stderr)
         return 1
     except (TagloomError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -52,6 +52,10 @@ def not_installed(*modules: str) -> TagloomError:
     return TagloomError(f"Tagloom needs {' '.join(packages)} for this", f"Run this, then restart: {typed}")
 
 
+def missing_package(error: ModuleNotFoundError) -> TagloomError:
+    return not_installed(str(error.name).partition(".")[0])
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = get_close_matches(name, names, n=1)

@@ -8,7 +8,7 @@ from typing import Any
 
 import folder_paths
 
-from ..engine.errors import not_installed
+from ..engine.errors import missing_package
 from ..engine.files import typed_path
 from ..engine.settings import SETTINGS, Setting
 
@@ -31,7 +31,7 @@ class Node:
         try:
             return self.run(**inputs)
         except ModuleNotFoundError as error:  # what the host lacks is imported only when it is needed
-            raise not_installed(str(error.name).partition(".")[0]) from error
+            raise missing_package(error) from error
 
 
 def widget(name: str, **overrides: Any) -> tuple[Any, ...]:

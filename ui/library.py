@@ -13,6 +13,7 @@ from ..engine.captions.recipe import CaptionRecipe
 from ..engine.dataset.caption_set import CaptionSet
 from ..engine.dataset.checks.check import Check
 from ..engine.dataset.dataset import Dataset
+from ..engine.dataset.plan import DEFAULT_RESOLUTION
 from ..engine.dataset.resolution import with_dataset_resolution
 from ..engine.dataset.search import PROBLEMS, with_problem
 from ..engine.dataset.survey import Counter, Memory
@@ -105,7 +106,7 @@ class Library:
         settings = with_dataset_resolution(self.settings(values), self.shelf(values).dataset)
         if checkpoint := self._peek(settings.model):
             return family_of(checkpoint).complete(settings, checkpoint.resolution)
-        return DEFAULT_FAMILY.complete(settings, 512)
+        return DEFAULT_FAMILY.complete(settings, DEFAULT_RESOLUTION)
 
     def check(self, values: Values) -> Check:
         """The first one after a Load opens every image."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..phrases import quantity
 from .caption import JOINER
 from .draft import Draft, Mask, TagStatus
 from .lexicon import JOINED
@@ -71,7 +72,7 @@ def describe(draws: Iterable[Draw]) -> Iterator[str]:
             yield ("" if epoch is None else "\n") + f"Epoch {draw.epoch}"
             epoch = draw.epoch
         yield f"  {draw.image}" + (f" (repeat {draw.repeat})" if draw.repeat else "")
-        yield f"    {draw.caption or '(empty caption)'}  [{draw.tokens} token{'' if draw.tokens == 1 else 's'}]"
+        yield f"    {draw.caption or '(empty caption)'}  [{quantity(draw.tokens, 'token')}]"
         if draw.sentences:
             yield f"    kept whole as sentences: {' | '.join(map(_abridged, draw.sentences))}"
         if cut := (["the end of the main prompt"] if draw.shortened else []) + draw.dropped:

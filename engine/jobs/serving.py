@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ..cache import use_compiler_cache
-from ..errors import TagloomError, not_installed
+from ..errors import TagloomError, missing_package
 from .events import EventWriter
 from .failures import first_line, is_out_of_memory, is_out_of_ram
 from .gpu_lock import holding_gpus
@@ -81,7 +81,7 @@ def _explain(error: Exception) -> str:
     if isinstance(error, TagloomError):
         return str(error)
     if isinstance(error, ModuleNotFoundError):
-        return str(not_installed(str(error.name).partition(".")[0]))
+        return str(missing_package(error))
     if is_out_of_ram(error):
         return "The computer ran out of RAM. Close other programs, and try again."
     if is_out_of_memory(error):

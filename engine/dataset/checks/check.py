@@ -119,7 +119,7 @@ class Check:
         facts = self.facts
         errors = self.captions.dataset.errors
         sizes = " at {resolution} px, in batches of {batch_size}: {steps_per_epoch} steps per epoch".format_map(facts)
-        images = f"{quantity(facts['images'], 'image')}"
+        images = quantity(facts["images"], "image")
         yield f"{images}{sizes if sized else ''}. Errors: {len(errors)}. Warnings: {len(warnings)}."
         if named := facts["captioned_by_name"]:
             yield f"  Captioned by their file names: {named}."

@@ -124,8 +124,10 @@ class FlatAdapter(Adapter):
         return dict(zip(self._sizes, flat.split(lengths), strict=True))
 
     def _weakened(self, kind: TensorKind, values: Tensor, strength: float) -> Tensor:
+        if strength == 1:  # DoRA's neutral values take a pass over all weights
+            return values
         neutral = self.neutral_values(kind)
-        if neutral is None or strength == 1:
+        if neutral is None:
             return values
         return neutral + strength * (values - neutral)
 
